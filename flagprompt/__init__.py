@@ -1,0 +1,30 @@
+"""Few-shot text classification with cloze prompts."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line answers without waiting for torch.
+_PUBLIC_NAMES = {
+    "errors": ["FlagpromptError"],
+    "options": ["FileOptions", "PromptOptions", "ScoringOptions", "TrainingOptions"],
+    "tasks": ["PVP", "Choice", "Example", "Prediction", "Task", "builtin_tasks", "load_task", "sample_shots"],
+    "cloze": ["TokenizerAdapter", "collate_strategy"],
+    "models": ["ClozeModel", "HeadModel"],
+    "predictors": ["Predictor", "load_run", "save_run", "zero_shot"],
+    "training": ["LabelLoss", "Objective", "Trainer"],
+    "methods": ["fit"],
+}
+_HOME = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
+__all__ = list(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

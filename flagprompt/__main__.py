@@ -1,0 +1,3 @@
+from flagprompt.cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""The one error that bad input raises, and helpers for wording it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class FlagpromptError(ValueError):
+    """Something that the user can mend. The command line prints the message with no traceback."""
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put a place, such as a file's name, in front of any error raised inside."""
+    try:
+        yield
+    except FlagpromptError as error:
+        raise FlagpromptError(f"{place}: {error}") from None
+
+
+def listing(items: Iterable[object], most: int = 30) -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def unknown(what: str, name: object, known: Iterable[object]) -> FlagpromptError:
+    names = [str(item) for item in known]
+    close = get_close_matches(str(name), names, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return FlagpromptError(f"unknown {what} {name!r}{hint}; expected one of: {listing(names)}")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,111 @@
+"""Every option, declared once. The command line builds its flags from these classes."""
+
+import math
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from flagprompt.errors import FlagpromptError, unknown
+
+DEFAULT_MODEL = "FacebookAI/roberta-base"
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+FormName = Literal["auto", "cloze", "instruction"]
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    """Rules: `above`, `least` and `most` bound a number; `flag=False` keeps an option off the command line."""
+    return field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value, rules = getattr(self, spec.name), spec.metadata
+            if get_origin(spec.type) is Literal and value not in get_args(spec.type):
+                raise unknown(spec.name, value, get_args(spec.type))
+            if get_origin(spec.type) is tuple:
+                object.__setattr__(self, spec.name, (value,) if isinstance(value, str | int) else tuple(value))
+            if value is not None and rules.keys() & {"above", "least"}:
+                _check_number(spec.name, value, whole=int in (spec.type, *get_args(spec.type)), rules=dict(rules))
+
+
+def _check_number(name: str, value: Any, whole: bool, rules: dict[str, Any]) -> None:
+    if not hasattr(value, "__index__" if whole else "__float__") or not math.isfinite(value):
+        raise FlagpromptError(f"{name} must be a {'whole ' if whole else ''}number, not {value!r}")
+    if value <= rules.get("above", -math.inf):
+        raise FlagpromptError(f"{name} must be above {rules['above']}, not {value}")
+    if value < rules.get("least", -math.inf):
+        raise FlagpromptError(f"{name} must be at least {rules['least']}, not {value}")
+    if value > rules.get("most", math.inf):
+        raise FlagpromptError(f"{name} must be at most {rules['most']}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(Options):
+    """Where a file keeps what the task needs, if not under the task's own names."""
+
+    text_column: tuple[str, ...] = option(
+        (), "Column with the text. Repeat it to join columns, or to name each of a task's fields in order."
+    )
+    label_column: str | None = option(None, "Column with the label.")
+    sheet: str | None = option(None, "Sheet of a workbook.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(Options):
+    """What the model is asked."""
+
+    pattern: tuple[int, ...] = option(
+        (), "Index of a PVP. Zero-shot scoring averages those given (default: all); training uses one (default: 0)."
+    )
+    calibrate: bool | None = option(None, "Correct the label prior. Default: on for zero-shot, off for training.")
+    max_length: int | None = option(None, "Most tokens in an input. Default: the model's limit, up to 2048.", least=1)
+    input_form: FormName = option("auto", "Whether the model reads a cloze or an instruction.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(Options):
+    """How the model is run."""
+
+    precision: Precision = option("auto", "auto is bf16 where the hardware has it, else fp32.")
+    device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto is CUDA where there is one.")
+    batch_size: int | None = option(None, "Most rows in a batch. Default: set by their lengths.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(ScoringOptions):
+    """How the model is trained."""
+
+    batch_size: int | None = option(None, "Rows in an optimizer step. Default: 8, or 32 from 2,000 rows.", least=1)
+    micro_batch_size: int | None = option(
+        None, "Most rows in a forward pass; gradients accumulate to the batch. Default: set by lengths.", least=1
+    )
+    steps: int | None = option(None, "Optimizer steps. Default: 3 epochs, and at least 60 steps.", least=1)
+    epochs: float | None = option(None, "Passes over the training rows, in place of steps.", above=0)
+    lr: float | None = option(None, "Peak learning rate. Default: set by the kind of model.", above=0)
+    warmup: float = option(0.1, "Share of the steps in which the rate rises; it then falls to 0.", least=0, most=1)
+    weight_decay: float = option(0.01, "AdamW's decay, for matrices only.", least=0)
+    max_grad_norm: float = option(1.0, "Gradients are clipped to this norm; 0 turns that off.", least=0)
+    balance: bool = option(True, "Weigh up the rows of rare labels.")
+    drop_last: bool = option(False, "Leave out each epoch's short last batch.")
+    checkpoint_activations: bool = option(False, "Recompute activations in the backward pass, to save memory.")
+    seed: int = option(0, "Seed of the row order, dropout and any new weights.", least=0, most=2**32 - 1)
+    log_interval: int = option(10, "Steps between log lines.", least=1)
+    eval_interval: int | None = option(None, "Steps between dev evaluations. Default: a fifth of the run.", least=1)
+    best_metric: str | None = option(
+        None, "Dev figure that picks the weights to keep: a metric, loss or last. Default: the task's first metric."
+    )
+    save_interval: int = option(500, "Steps between checkpoints.", least=1)
+    keep_checkpoints: int = option(2, "How many of the latest checkpoints stay.", least=1)
+    save_dir: str | Path | None = option(None, "The run folder. Without one, nothing is written.", flag=False)
+    resume: bool = option(False, "Continue from the last checkpoint, or start if there is none.")
+    overwrite: bool = option(False, "Replace a run with other settings.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is not None and self.epochs is not None:
+            raise FlagpromptError("give steps or epochs, not both")
+        if self.resume and self.save_dir is None:
+            raise FlagpromptError("resume needs a save_dir to resume from")

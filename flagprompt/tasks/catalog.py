@@ -1,0 +1,49 @@
+"""Finds a task by its built-in name, or loads a task file."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from flagprompt.errors import FlagpromptError, located, unknown
+from flagprompt.tasks.tables import read_text
+from flagprompt.tasks.task import Task
+
+_BUILTIN = Path(__file__).with_name("builtin")
+
+
+def builtin_tasks() -> list[str]:
+    return sorted(path.stem for path in _BUILTIN.glob("*.toml"))
+
+
+def load_task(task: str | Path | Task) -> Task:
+    """`task` is a built-in name, such as `rte` or `SST-2`, or the path of a TOML file."""
+    if isinstance(task, Task):
+        return task
+    path = Path(task)
+    is_file = path.suffix.lower() == ".toml" or isinstance(task, Path)
+    if not is_file:
+        return msgspec.convert(_builtin_definition(str(task)), Task)
+    with located(path):
+        try:
+            return msgspec.convert(_with_parent({"name": path.stem, **tomllib.loads(read_text(path))}), Task)
+        except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+            raise FlagpromptError(str(error).replace("Object ", "the file ").replace("`$.", "`")) from None
+
+
+def _builtin_definition(name: str) -> dict[str, Any]:
+    stem = re.sub(r"[-_ ]", "", name.lower())
+    if stem not in builtin_tasks():
+        raise FlagpromptError(f"{unknown('task', name, builtin_tasks())}, or a .toml file")
+    return _with_parent(tomllib.loads((_BUILTIN / f"{stem}.toml").read_text(encoding="utf-8")))
+
+
+def _with_parent(definition: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the keys of the built-in task that this one extends. Its own PVPs come first."""
+    if "extends" not in definition:
+        return definition
+    parent = _builtin_definition(str(definition.pop("extends")))
+    own = definition.get("pvps", [])
+    return {**parent, **definition, "pvps": own + parent["pvps"] if isinstance(own, list) else own}

@@ -1,0 +1,78 @@
+"""Splits separated text into cells."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from flagprompt.errors import FlagpromptError
+
+DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+
+Line = tuple[int, list[Any]]  # the number of the line on which a row starts, and its cells
+
+csv.field_size_limit(2**31 - 1)
+
+
+def top_lines(text: str, delimiter: str, count: int) -> list[Line]:
+    """The first lines that hold anything, each read on its own, so that a stray quote can't hide the header."""
+    lines = islice(enumerate(io.StringIO(text[:1_000_000], newline=None), 1), 20 * count)
+    rows = ((number, _split_alone(line.rstrip("\n"), delimiter)) for number, line in lines)
+    return list(islice((row for row in rows if _has_content(row[1])), count))
+
+
+def _split_alone(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
+    except csv.Error:
+        return line.split(delimiter)
+
+
+def split_lines(text: str, delimiter: str, start: int, width: int) -> Iterator[Line]:
+    """The rows that hold anything, after the first `start` lines."""
+    lines = io.StringIO(text, newline=None).readlines()
+    header, body = "".join(lines[start - 1 : start]), lines[start:]
+    if width == 1:
+        # Nothing separates one column's cells, so a comma in it is text.
+        delimiter = "\t"
+    is_bare = delimiter == "\t" and not _is_escaped(header + "".join(body), width)
+    reader = csv.reader(
+        body,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+        skipinitialspace=f"{delimiter} " in header,
+        strict=True,
+    )
+    number = start + 1
+    try:
+        for cells in reader:
+            if _has_content(cells):
+                yield number, cells
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise FlagpromptError(
+            f'line {number} has a quote that is not closed properly ({error}); inside quotes, write " as ""'
+        ) from None
+
+
+def _is_escaped(text: str, width: int) -> bool:
+    """Whether tab-separated text came from a CSV writer (QQP, spreadsheets) or has quotes as plain text (MRPC)."""
+    quoted_cell = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
+    quoted = quoted_cell.findall(text)
+    unquoted = quoted_cell.sub("", text)
+    if not quoted:
+        return False
+    # Two bare quotes, lines apart, look like one cell; then each of its lines is a whole row by itself.
+    if width > 1 and any("\n" in cell for cell in quoted):
+        return not all(line.count("\t") == width - 1 for line in text.split("\n") if line.strip())
+    if '"' in unquoted:
+        return False
+    # A writer quotes every text, or else only where it must. Spreadsheets count commas and semicolons as a reason.
+    reasons = ['"', "\t", "\n", *(mark for mark in ",;" if mark not in unquoted)]
+    return '"' in text.partition("\n")[0] or all(any(mark in cell for mark in reasons) for cell in quoted)
+
+
+def _has_content(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)

@@ -1,0 +1,87 @@
+"""The rows that go in and the predictions that come out."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from flagprompt.errors import FlagpromptError, listing
+
+Label = str | bool | int | float
+
+
+def as_text(value: Any) -> str:
+    """A cell or a label as a file would spell it."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else str(value)
+
+
+def label_key(value: Any) -> str:
+    """What all spellings of a label share: `Positive` and `positive `, or `1` and `1.0`."""
+    key = " ".join(as_text(value).split()).casefold()
+    return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", key)) else key
+
+
+class Choice(NamedTuple):
+    """An answer that a row brings, and the label that picking it stands for."""
+
+    text: str
+    label: Label
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One thing to classify. `label` is None if unknown, and a tuple where several choices are right."""
+
+    fields: Mapping[str, str]
+    label: Label | tuple[Label, ...] | None = None
+    choices: tuple[Choice, ...] = ()
+    group: str | None = None  # examples that a metric judges together, such as one question's answers
+    id: Any = None  # set where a file's row holds several examples
+    place: str = field(default="", compare=False)
+    cells: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def right_labels(self) -> tuple[Label, ...]:
+        if self.label is None:
+            return ()
+        return self.label if isinstance(self.label, tuple) else (self.label,)
+
+    def digest(self) -> int:
+        """A 64-bit hash of the input, by which a run recognises its training rows without storing them."""
+        content = [sorted((name, text.strip()) for name, text in self.fields.items()), self.choices]
+        return int.from_bytes(blake2b(json.dumps(content).encode(), digest_size=8).digest(), signed=True)
+
+
+class Dataset(list[Example]):
+    """A file's examples, with how it was read and which of its rows could not be."""
+
+    def __init__(self, examples: Iterable[Example], source: str, description: str, skipped: Sequence[str]) -> None:
+        super().__init__(examples)
+        self.source = source
+        self.description = description
+        self.skipped = list(skipped)
+
+
+def require_whole(examples: Sequence[Example]) -> None:
+    if isinstance(examples, Dataset) and examples.skipped:
+        raise FlagpromptError(
+            f"{examples.source}: {listing(examples.skipped, 5)}; results must line up with the input, "
+            "so mend or delete such rows"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """For a regression task, `label` is the value and there are no probabilities."""
+
+    label: Label
+    probabilities: dict[Label, float]
+    cut: bool = False  # whether the input was shortened to fit

@@ -1,0 +1,119 @@
+"""The benchmarks' official metrics, each as a share from 0 to 1 (correlations from -1)."""
+
+import re
+import string
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.tasks.examples import Example, Label, Prediction
+
+# The form of a user's own metric. Higher is better.
+Metric = Callable[[Sequence[Prediction], Sequence[Example]], float]
+
+_Predicted = Sequence[Label]
+_Examples = Sequence[Example]
+_Labels = Sequence[Label]
+
+
+def _accuracy(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+    return _mean(guess in example.right_labels for guess, example in zip(predicted, examples, strict=True))
+
+
+def _f1(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+    """Of the last label if there are two, the macro mean if more, and word overlap if the answers are free text."""
+    if not labels:
+        return _mean(
+            max(_word_overlap(_words(guess), _words(answer)) for answer in example.right_labels)
+            for guess, example in zip(predicted, examples, strict=True)
+        )
+    return _mean_f1(predicted, examples, labels, only=[1] if len(labels) == 2 else None)
+
+
+def _mean_f1(predicted: _Predicted, examples: _Examples, labels: _Labels, only: list[int] | None = None) -> float:
+    from sklearn.metrics import f1_score
+
+    return f1_score(*_indices(predicted, examples, labels), labels=only, average="macro", zero_division=0)
+
+
+def _matthews(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+    from sklearn.metrics import matthews_corrcoef
+
+    truth, guesses = _indices(predicted, examples, labels)
+    return matthews_corrcoef(truth, guesses) if len({*truth, *guesses}) > 1 else 0.0
+
+
+def _exact_match(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+    """The share of groups, such as MultiRC's questions, in which every prediction is right."""
+    spelling: Callable[[Label], object] = (lambda label: label) if labels else _words
+    return _mean(
+        all(spelling(guess) in map(spelling, example.right_labels) for guess, example in group)
+        for group in _groups(predicted, examples)
+    )
+
+
+def _gender_parity(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+    """The share of minimal pairs that get the same prediction, right or wrong."""
+    pairs = [group for group in _groups(predicted, examples) if len(group) > 1]
+    if not pairs:
+        raise FlagpromptError("gender_parity needs rows that share a value in the task's group column")
+    return _mean(len({guess for guess, _ in pair}) == 1 for pair in pairs)
+
+
+def _correlation(name: str) -> Callable[[_Predicted, _Examples, _Labels], float]:
+    def correlate(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+        from scipy import stats
+
+        truth = [example.label for example in examples]
+        is_defined = len(set(truth)) > 1 and len(set(predicted)) > 1
+        return getattr(stats, name)(predicted, truth).statistic if is_defined else 0.0
+
+    return correlate
+
+
+_REGRESSION = {"pearson": _correlation("pearsonr"), "spearman": _correlation("spearmanr")}
+_ANY_ANSWERS = {"accuracy": _accuracy, "f1": _f1, "em": _exact_match}
+_FIXED_LABELS = {**_ANY_ANSWERS, "f1a": _f1, "macro_f1": _mean_f1, "mcc": _matthews, "gender_parity": _gender_parity}
+_ALL: dict[str, Callable[[_Predicted, _Examples, _Labels], float]] = {**_REGRESSION, **_FIXED_LABELS}  # type: ignore[dict-item]
+
+
+def check_metric(name: str, kind: str, labels: _Labels) -> None:
+    known = list(_REGRESSION if kind == "regression" else _FIXED_LABELS if labels else _ANY_ANSWERS)
+    if name not in known:
+        raise unknown(f"metric for this {kind} task", name, known)
+
+
+def compute_metrics(names: Iterable[str], predicted: _Predicted, examples: _Examples, labels: _Labels) -> dict[str, float]:
+    return {name: float(_ALL[name](predicted, examples, labels)) for name in names}
+
+
+def _mean(values: Iterable[float]) -> float:
+    numbers = list(values)
+    return sum(numbers) / len(numbers)
+
+
+def _indices(predicted: _Predicted, examples: _Examples, labels: _Labels) -> tuple[list[int], list[int]]:
+    index = {label: position for position, label in enumerate(labels)}
+    truth = [
+        guess if guess in example.right_labels else example.right_labels[0]
+        for guess, example in zip(predicted, examples, strict=True)
+    ]
+    return [index[label] for label in truth], [index[label] for label in predicted]
+
+
+def _groups(predicted: _Predicted, examples: _Examples) -> list[list[tuple[Label, Example]]]:
+    groups: dict[str | int, list[tuple[Label, Example]]] = defaultdict(list)
+    for position, (guess, example) in enumerate(zip(predicted, examples, strict=True)):
+        groups[example.group or position].append((guess, example))
+    return list(groups.values())
+
+
+def _words(answer: Label) -> list[str]:
+    """SQuAD's normal form, which ReCoRD uses: lower case, with no punctuation and no articles."""
+    bare = str(answer).lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def _word_overlap(guess: list[str], answer: list[str]) -> float:
+    shared = (Counter(guess) & Counter(answer)).total()
+    return 2 * shared / (len(guess) + len(answer)) if shared else 0.0

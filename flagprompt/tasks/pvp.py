@@ -1,0 +1,30 @@
+"""A pattern with its verbalizer."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.tasks.examples import Label, as_text, label_key
+
+
+class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pattern: str
+    verbalizer: dict[str, str | list[str]] = {}  # noqa: RUF012 (msgspec copies it)
+    score: Literal["mean", "sum"] = "mean"  # over an answer's tokens
+    decoding: Literal["parallel", "stepwise"] = "parallel"  # how a masked model fills several masks
+    source: str = ""
+
+    def phrases(self, labels: Sequence[Label]) -> list[list[str]]:
+        """Each label's phrases, in the labels' order."""
+        known = {label_key(label) for label in labels}
+        by_key: dict[str, list[str]] = {}
+        for name, words in self.verbalizer.items():
+            if label_key(name) not in known:
+                raise FlagpromptError(f"verbalizer: {unknown('label', name, map(as_text, labels))}")
+            by_key.setdefault(label_key(name), []).extend(map(str.strip, [words] if isinstance(words, str) else words))
+        for label in labels:
+            if not all(by_key.get(label_key(label)) or [""]):
+                raise FlagpromptError(f"the verbalizer has no words for the label {as_text(label)!r}")
+        return [by_key[label_key(label)] for label in labels]

@@ -1,0 +1,35 @@
+"""Few-shot samples."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import median
+
+from flagprompt.errors import FlagpromptError
+from flagprompt.reporting import counted, log
+from flagprompt.tasks.examples import Example, as_text
+from flagprompt.tasks.task import Task
+
+
+def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int = 0) -> list[Example]:
+    """Draw `shots` rows of each label, in the file's order.
+
+    Regression rows count as two labels, split at their median. A choice task gives `shots` rows in all.
+    """
+    if shots < 1:
+        raise FlagpromptError(f"shots must be at least 1, not {shots}")
+    labels = {index: example.right_labels[0] for index, example in enumerate(examples) if example.right_labels}
+    middle = median(map(float, labels.values())) if task.kind == "regression" and labels else 0
+    strata: dict[str, list[int]] = defaultdict(list)
+    for index, label in labels.items():
+        if task.kind == "regression":
+            label = "high" if float(label) > middle else "low"
+        strata["any" if task.kind == "choice" else as_text(label)].append(index)
+
+    generator = random.Random(seed)
+    drawn: list[int] = []
+    for name, indices in sorted(strata.items()):
+        if len(indices) < shots:
+            log.warning("the label %r has only %s, fewer than %d", name, counted(len(indices), "row"), shots)
+        drawn += generator.sample(indices, min(shots, len(indices)))
+    return [examples[index] for index in sorted(drawn)]
