@@ -107,5 +107,3 @@ class TrainingOptions(ScoringOptions):
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise FlagpromptError("give steps or epochs, not both")
-        if self.resume and self.save_dir is None:
-            raise FlagpromptError("resume needs a save_dir to resume from")

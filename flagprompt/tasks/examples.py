@@ -70,12 +70,24 @@ class Dataset(list[Example]):
         self.skipped = list(skipped)
 
 
-def require_whole(examples: Sequence[Example]) -> None:
+def require_whole(examples: Sequence[object]) -> None:
     if isinstance(examples, Dataset) and examples.skipped:
         raise FlagpromptError(
             f"{examples.source}: {listing(examples.skipped, 5)}; results must line up with the input, "
             "so mend or delete such rows"
         )
+
+
+def labelled_rows(examples: Sequence[Example]) -> list[Example]:
+    """The rows that an evaluation scores."""
+    require_whole(examples)
+    labelled = [example for example in examples if example.label is not None]
+    if not labelled:
+        source = getattr(examples, "source", "the data")
+        raise FlagpromptError(
+            f"{source} has no labels to evaluate against; use predict, or name their column with --label-column"
+        )
+    return labelled
 
 
 @dataclass(frozen=True, slots=True)

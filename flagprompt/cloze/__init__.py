@@ -1,0 +1,17 @@
+"""Turns examples into cloze inputs: token ids around a blank, and the answers that may fill it."""
+
+from flagprompt.cloze.collate import CollateStrategy, collate_strategy, head_strategy
+from flagprompt.cloze.records import Batch, Record
+from flagprompt.cloze.tokenizer import COMMANDS, CommandToken, InputForm, TokenizerAdapter
+
+__all__ = [
+    "COMMANDS",
+    "Batch",
+    "CollateStrategy",
+    "CommandToken",
+    "InputForm",
+    "Record",
+    "TokenizerAdapter",
+    "collate_strategy",
+    "head_strategy",
+]

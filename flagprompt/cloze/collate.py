@@ -1,0 +1,162 @@
+"""Collate strategies: each carries a task and a PVP, and encodes examples into records."""
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from flagprompt.cloze.filling import fill
+from flagprompt.cloze.records import Answer, Batch, Record
+from flagprompt.cloze.tokenizer import TokenizerAdapter
+from flagprompt.cloze.truncation import encode_cut, encode_whole
+from flagprompt.errors import FlagpromptError, listing, located
+from flagprompt.tasks import PVP, Example, Task
+from flagprompt.tasks.examples import as_text
+from flagprompt.tasks.pattern import parse_pattern
+
+_USUAL_MOST_TOKENS = 2048
+_ROWS_AT_ONCE = 2048
+
+
+class CollateStrategy:
+    """Calling a strategy with examples gives a batch, so it also serves as a DataLoader's `collate_fn`."""
+
+    name: ClassVar[str]
+    single_token: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        task: Task,
+        tokenizer: TokenizerAdapter,
+        pvp: PVP,
+        max_length: int | None,
+        answers: Sequence[Sequence[Answer]] = (),
+    ) -> None:
+        """`answers` has each label's phrases as tokens. A choice task has none, as its rows bring their own."""
+        if max_length is not None and tokenizer.limit is not None and max_length > tokenizer.limit:
+            raise FlagpromptError(f"max_length {max_length} is above the model's limit of {tokenizer.limit} tokens")
+        self.task, self.tokenizer, self.pvp = task, tokenizer, pvp
+        self.max_length = max_length or min(tokenizer.limit or _USUAL_MOST_TOKENS, _USUAL_MOST_TOKENS)
+        self._parts = parse_pattern(pvp.pattern, task.fields)
+        self._answers = tuple(answer for phrases in answers for answer in phrases)
+        self._answer_labels = tuple(label for label, phrases in enumerate(answers) for _ in phrases)
+        self._longest_answer = max(map(len, self._answers), default=0)
+        self._options = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
+
+    def __call__(self, examples: Sequence[Example]) -> Batch:
+        return self.batch(self.encode(examples))
+
+    def batch(self, records: Iterable[Record]) -> Batch:
+        return Batch(tuple(records), self.pvp, self.task.kind, self.single_token)
+
+    def encode(self, examples: Sequence[Example]) -> list[Record]:
+        chunks = (examples[start : start + _ROWS_AT_ONCE] for start in range(0, len(examples), _ROWS_AT_ONCE))
+        return [record for chunk in chunks for record in self._encode_chunk(chunk)]
+
+    def _encode_chunk(self, examples: Sequence[Example]) -> Iterable[Record]:
+        tokenizer = self.tokenizer
+        # Sorted, since a choice's place in the list must not give it away.
+        rows = [
+            fill(self._parts, example, self._options or sorted(choice.text for choice in example.choices), tokenizer)
+            for example in examples
+        ]
+        choices = [(choice.text, row.lead) for example, row in zip(examples, rows, strict=True) for choice in example.choices]
+        choice_ids = iter(_encode_answers(tokenizer, choices))
+        for example, row, encoded in zip(examples, rows, encode_whole(tokenizer, rows, self.max_length), strict=True):
+            with located(example.place or "an example"):
+                outcomes = self.task.outcomes_of(example)
+                answers, labels, width = self._answers, self._answer_labels, self._longest_answer
+                if self.task.kind == "choice":
+                    answers = tuple(next(choice_ids) for _ in example.choices)
+                    _check_choices(tokenizer, example, answers)
+                    labels = tuple(outcomes.index(choice.label) for choice in example.choices)
+                    width = max(map(len, answers))
+                if tokenizer.form.blank_width is not None:
+                    width = tokenizer.form.blank_width
+                if encoded is None or encoded.length + width > self.max_length:
+                    encoded = encode_cut(tokenizer, row, self.max_length, width)
+                target = self.task.target(example)
+            yield Record(encoded.before, encoded.after, answers, labels, len(outcomes), target, encoded.cut)
+
+
+class SingleTokenStrategy(CollateStrategy):
+    """Every answer is one token, so one row an example scores them all."""
+
+    name = "single-token"
+    single_token = True
+
+
+class MultiTokenStrategy(CollateStrategy):
+    """An answer's score comes from the log-probabilities of all its tokens."""
+
+    name = "multi-token"
+
+
+class HeadStrategy(CollateStrategy):
+    """Plain input for a classification head: a row an example, or in a choice task a row for each choice."""
+
+    name = "head"
+
+
+def collate_strategy(
+    task: Task, tokenizer: TokenizerAdapter, pattern: int | PVP = 0, max_length: int | None = None
+) -> CollateStrategy:
+    """The strategy that a PVP's answers call for. `pattern` is a PVP, or the index of one of the task's."""
+    pvp = pattern if isinstance(pattern, PVP) else task.pvp(pattern)
+    if task.kind == "choice":
+        return MultiTokenStrategy(task, tokenizer, pvp, max_length)
+    stand_in = Example(dict.fromkeys(task.fields, "x"))
+    row = fill(parse_pattern(pvp.pattern, task.fields), stand_in, [], tokenizer)
+    with located(f"pattern {pvp.pattern!r}"):
+        answers = _encode_verbalizer(task, pvp, tokenizer, row.lead)
+    # A left-to-right model must read each answer before it can score the text that follows.
+    scores_what_follows = tokenizer.form.left_to_right and any(row.after)
+    is_single = not scores_what_follows and all(len(answer) == 1 for phrases in answers for answer in phrases)
+    return (SingleTokenStrategy if is_single else MultiTokenStrategy)(task, tokenizer, pvp, max_length, answers)
+
+
+def head_strategy(task: Task, tokenizer: TokenizerAdapter, max_length: int | None = None) -> CollateStrategy:
+    first, *others = (f"{{{name}}}" for name in task.fields)
+    second = [*others, "{mask}"] if task.kind == "choice" else others
+    pattern = first + ("{sep}" + " ".join(second) if second else "") + ("" if task.kind == "choice" else "{mask}")
+    answers = [] if task.kind == "choice" else [[()] for _ in task.outcomes]
+    return HeadStrategy(task, tokenizer, PVP(task.head_input or pattern), max_length, answers)
+
+
+def _encode_answers(tokenizer: TokenizerAdapter, answers: Sequence[tuple[str, str | None]]) -> list[Answer]:
+    """Each answer comes with its lead, and is tokenized as it stands in the filled-in sentence."""
+    texts = [(lead or "") + text for text, lead in answers]
+    return [tuple(ids) for ids in tokenizer.encode(texts, [lead is not None for _, lead in answers])]
+
+
+def _encode_verbalizer(task: Task, pvp: PVP, tokenizer: TokenizerAdapter, lead: str | None) -> list[list[Answer]]:
+    by_label = pvp.phrases(task.outcomes)
+    encoded = iter(_encode_answers(tokenizer, [(phrase, lead) for phrases in by_label for phrase in phrases]))
+    owners: dict[Answer, str] = {}
+    answers = []
+    for label, phrases in zip(map(as_text, task.outcomes), by_label, strict=True):
+        label_answers = [next(encoded) for _ in phrases]
+        for phrase, answer in zip(phrases, label_answers, strict=True):
+            if not answer or tokenizer.vocabulary.own.get("UNK") in answer:
+                raise FlagpromptError(
+                    f"the model's tokenizer can't spell the answer {phrase!r} (label {label!r}); "
+                    "pick other words, or a model for this language"
+                )
+            if owners.setdefault(answer, label) != label:
+                raise FlagpromptError(
+                    f"the labels {owners[answer]!r} and {label!r} get the same tokens, "
+                    f"{listing(tokenizer.tokens(answer))}; give them different words"
+                )
+        answers.append(list(dict.fromkeys(label_answers)))
+    return answers
+
+
+def _check_choices(tokenizer: TokenizerAdapter, example: Example, answers: Sequence[Answer]) -> None:
+    """Real entity lists hold the odd twin or rare letter, so only a row that can't be decided at all is refused."""
+    if not answers:
+        raise FlagpromptError("the row has no answers to choose from")
+    unknown_id = tokenizer.vocabulary.own.get("UNK")
+    for choice, answer in zip(example.choices, answers, strict=True):
+        if not answer or (unknown_id in answer and not tokenizer.decode([t for t in answer if t != unknown_id]).strip()):
+            raise FlagpromptError(f"the model's tokenizer can't spell the answer {choice.text!r}")
+    texts = dict.fromkeys(choice.text for choice in example.choices)
+    if len(set(answers)) == 1 and len(texts) > 1:
+        raise FlagpromptError(f"the answers {listing(map(repr, texts))} all get the same tokens")

@@ -1,0 +1,64 @@
+"""Encoded examples, in a form that no model family owns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from flagprompt.tasks import PVP
+
+Answer = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    before: list[int]  # from the input's first token up to the blank
+    after: list[int]  # from the blank to the input's last token
+    answers: tuple[Answer, ...]
+    answer_labels: tuple[int, ...]  # for each answer, the index of its label
+    label_count: int
+    target: tuple[float, ...] | None  # how right each label is; None for an unlabeled row
+    cut: tuple[tuple[str, int], ...] = ()  # each shortened field, with the tokens that it lost
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records, and how their answers are scored. The model's family lays them out as tensors."""
+
+    records: tuple[Record, ...]
+    pvp: PVP
+    kind: str  # the task's
+    single_token: bool  # every record has the same answers, of one token each
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def of(self, records: Iterable[Record]) -> Self:
+        """Other records, scored in the same way."""
+        return replace(self, records=tuple(records))
+
+    def label_scores(self, scores: Tensor) -> Tensor:
+        """[examples, answers] to [examples, labels], with -inf where an example lacks a label.
+
+        A label gets the mean of its phrases, so that having more is no gain. In a choice task it gets its best answer.
+        """
+        width = max(record.label_count for record in self.records)
+        # Padding goes to one more column, which is dropped.
+        labels = padded([record.answer_labels for record in self.records], width, scores.device)
+        merged = scores.new_full((len(self), width + 1), -torch.inf)
+        reduction = "amax" if self.kind == "choice" else "mean"
+        return merged.scatter_reduce(1, labels, scores, reduction, include_self=False)[:, :width]
+
+    def targets(self, device: torch.device) -> Tensor:
+        """[examples, labels]: how right each label is. An unlabeled row is all zeros."""
+        rows = [record.target or (0.0,) * record.label_count for record in self.records]
+        return padded(rows, 0.0, device)
+
+
+def padded(rows: Iterable[Iterable[float]], filler: float, device: torch.device | None = None) -> Tensor:
+    """[rows, longest], padded on the right."""
+    lists = [list(row) for row in rows]
+    width = max(map(len, lists))
+    return torch.tensor([row + [filler] * (width - len(row)) for row in lists], device=device)

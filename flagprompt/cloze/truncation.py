@@ -1,0 +1,102 @@
+"""Encodes filled patterns within a length limit. Only fields are cut, the longest first."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from flagprompt.cloze.filling import Filled, Piece, Segment, text_of
+from flagprompt.cloze.tokenizer import TokenizerAdapter
+from flagprompt.errors import FlagpromptError
+
+# Tokens this long on average don't occur in text, so a huge field can be clipped before it is tokenized.
+_CHARACTERS_PER_TOKEN = 32
+
+
+class Encoded(NamedTuple):
+    before: list[int]
+    after: list[int]
+    cut: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.before) + len(self.after)
+
+
+def encode_whole(tokenizer: TokenizerAdapter, rows: Sequence[Filled], max_length: int) -> list[Encoded | None]:
+    """Each side of the blank is tokenized as one text. None stands for a row that is plainly too long."""
+    most_characters = max_length * _CHARACTERS_PER_TOKEN
+    texts = [[text_of(segment) for segment in row.before + row.after] for row in rows]
+    fitting = [index for index, segments in enumerate(texts) if sum(map(len, segments)) <= most_characters]
+    continues = [position == len(rows[index].before) for index in fitting for position in range(len(texts[index]))]
+    ids = iter(tokenizer.encode([text for index in fitting for text in texts[index]], continues))
+    encoded: list[Encoded | None] = [None] * len(rows)
+    for index in fitting:
+        encoded[index] = _framed(tokenizer, [next(ids) for _ in texts[index]], len(rows[index].before))
+    return encoded
+
+
+def encode_cut(tokenizer: TokenizerAdapter, row: Filled, max_length: int, blank_width: int) -> Encoded:
+    """Piece by piece, so that the pattern's words stay whatever the fields lose."""
+    segments = [_with_leading_spaces(segment) for segment in row.before + row.after]
+    pieces = list(chain.from_iterable(segments))
+    texts = [piece.text[: max_length * _CHARACTERS_PER_TOKEN] if piece.field else piece.text for piece in pieces]
+    continues = [
+        position > 0 or number == len(row.before)
+        for number, segment in enumerate(segments)
+        for position in range(len(segment))
+    ]
+    ids = tokenizer.encode(texts, continues)
+
+    cuttable = [index for index, piece in enumerate(pieces) if piece.field and ids[index]]
+    fixed = _framed(tokenizer, [[] for _ in segments], len(row.before)).length + blank_width
+    fixed += sum(len(piece_ids) for piece, piece_ids in zip(pieces, ids, strict=True) if not piece.field)
+    if fixed + len(cuttable) > max_length:
+        raise FlagpromptError(
+            f"the pattern, the answer and the fields that may not be cut take {fixed} tokens, "
+            f"which leaves no room for the text within max_length {max_length}"
+        )
+    cut = []
+    for index, kept in zip(cuttable, share_out([len(ids[index]) for index in cuttable], max_length - fixed), strict=True):
+        if kept < len(ids[index]) or len(texts[index]) < len(pieces[index].text):
+            cut.append((str(pieces[index].field), len(ids[index]) - kept))
+            ids[index] = ids[index][:kept]
+    remaining = iter(ids)
+    joined = [[token for _ in segment for token in next(remaining)] for segment in segments]
+    return _framed(tokenizer, joined, len(row.before))._replace(cut=tuple(cut))
+
+
+def share_out(lengths: Sequence[int], room: int) -> list[int]:
+    """What each length keeps if the longest loses a token until all fit."""
+    kept = [0] * len(lengths)
+    for rank, index in enumerate(sorted(range(len(lengths)), key=lengths.__getitem__)):
+        kept[index] = min(lengths[index], room // (len(lengths) - rank))
+        room -= kept[index]
+    return kept
+
+
+def _with_leading_spaces(segment: Segment) -> Segment:
+    """A space belongs to the token after it, so it moves to the start of the next piece."""
+    pieces, carried = [], ""
+    for piece in segment:
+        body = piece.text.rstrip(" ")
+        if body:
+            pieces.append(Piece(carried + body, piece.field))
+            carried = ""
+        carried += piece.text[len(body) :]
+    return pieces
+
+
+def _framed(tokenizer: TokenizerAdapter, segments: list[list[int]], blank: int) -> Encoded:
+    """`blank` is the number of segments before the blank."""
+    frame = tokenizer.frame
+    before, after = (
+        [*side[0], *chain.from_iterable(frame.separator + ids for ids in side[1:])]
+        for side in (segments[:blank], segments[blank:])
+    )
+    if tokenizer.form.instruction:
+        return Encoded(frame.opening + before + frame.closing, [])
+    before = frame.opening + before
+    if tokenizer.form.left_to_right and not before:
+        # The first word needs something to be predicted from.
+        before = [tokenizer.get_command("CLS").id]
+    return Encoded(before, after + frame.closing)

@@ -1,0 +1,180 @@
+"""One small interface over transformers' tokenizers and bare SentencePiece files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from datetime import date
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flagprompt.errors import FlagpromptError, first_line
+
+
+class Frame(NamedTuple):
+    """The ids that stand before a text, between two, and after the last."""
+
+    opening: list[int]
+    separator: list[int]
+    closing: list[int]
+
+
+class Vocabulary(ABC):
+    size: int
+    own: dict[str, int]  # ids by role (MASK, CLS, SEP, PAD, UNK, EOS, BOS), for the roles that it declares
+    reserved: set[int]  # ids that no text may produce
+    limit: int | None = None
+    has_token_types = False
+    has_chat_template = False
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token(self, token_id: int) -> str: ...
+
+    @abstractmethod
+    def find(self, token: str) -> int | None: ...
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    def frame(self) -> Frame:
+        return Frame([], [], [])
+
+    def chat_frame(self) -> Frame:
+        """The ids around a user's message, up to where the reply starts."""
+        raise FlagpromptError("this tokenizer has no chat template")
+
+
+class TransformersVocabulary(Vocabulary):
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.size = max(tokenizer.get_vocab().values()) + 1
+        roles = ("MASK", "CLS", "SEP", "PAD", "UNK", "EOS", "BOS")
+        ids = {role: getattr(tokenizer, f"{role.lower()}_token_id", None) for role in roles}
+        self.own = {role: token_id for role, token_id in ids.items() if token_id is not None}
+        special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.reserved = (special | set(tokenizer.all_special_ids)) - {self.own.get("UNK")}
+        # A tokenizer with no known limit reports a huge one.
+        self.limit = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
+        self.has_token_types = "token_type_ids" in tokenizer.model_input_names
+        self.has_chat_template = bool(tokenizer.chat_template)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        return self.tokenizer(
+            texts,
+            add_special_tokens=False,
+            split_special_tokens=True,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            verbose=False,
+        )["input_ids"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def token(self, token_id: int) -> str:
+        return self.tokenizer.convert_ids_to_tokens(token_id) or ""
+
+    def find(self, token: str) -> int | None:
+        token_id = self.tokenizer.convert_tokens_to_ids(token)
+        return token_id if token_id is not None and self.token(token_id) == token else None
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+
+    def frame(self) -> Frame:
+        opening, closing = self._added_around("a")
+        return Frame(opening, self._added_around("a", "a")[1], closing)
+
+    def _added_around(self, *texts: str) -> list[list[int]]:
+        """The special ids before each of these texts, then those after the last."""
+        encoded = self.tokenizer(*texts, return_special_tokens_mask=True)
+        runs: list[list[int]] = [[]]
+        pairs = zip(encoded["special_tokens_mask"], encoded["input_ids"], strict=True)
+        for is_added, run in groupby(pairs, key=lambda pair: pair[0]):
+            if is_added:
+                runs[-1] = [token_id for _, token_id in run]
+            else:
+                runs.append([])
+        return runs
+
+    def chat_frame(self) -> Frame:
+        slot = "FLAGPROMPTMESSAGE"
+        rendered = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": slot}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            # Some templates print today's date, which would change the scores overnight.
+            strftime_now=date(2025, 1, 1).strftime,
+        )
+        head, _, tail = rendered.partition(slot)
+        opening, closing = self.tokenizer([head.rstrip(" "), tail], add_special_tokens=False)["input_ids"]
+        return Frame(opening, [], closing)
+
+
+class SentencePieceVocabulary(Vocabulary):
+    def __init__(self, path: Path) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            self.processor = processor = SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError) as error:
+            raise FlagpromptError(f"{path} is not a SentencePiece model: {first_line(error)}") from None
+        self.size = processor.get_piece_size()
+        ids = {
+            "PAD": processor.pad_id(),
+            "UNK": processor.unk_id(),
+            "EOS": processor.eos_id(),
+            "BOS": processor.bos_id(),
+            **{role: self.find(f"[{role}]") or self.find(f"<{role.lower()}>") for role in ("MASK", "CLS", "SEP")},
+        }
+        self.own = {role: token_id for role, token_id in ids.items() if token_id is not None and token_id >= 0}
+        sentinels = {token_id for number in range(100) if (token_id := self.find(f"<extra_id_{number}>"))}
+        self.reserved = (set(self.own.values()) | sentinels) - {self.own["UNK"]}
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return self.processor.encode(texts) if texts else []
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.processor.decode(list(ids))
+
+    def token(self, token_id: int) -> str:
+        return self.processor.id_to_piece(token_id)
+
+    def find(self, token: str) -> int | None:
+        token_id = self.processor.piece_to_id(token)
+        return token_id if self.token(token_id) == token else None
+
+    def save(self, folder: Path) -> None:
+        (folder / "sentencepiece.model").write_bytes(self.processor.serialized_model_proto())
+
+
+def load_vocabulary(path: Path) -> Vocabulary:
+    """`path` is a model's folder or a SentencePiece file."""
+    if path.is_file():
+        return SentencePieceVocabulary(path)
+    pieces = sorted(path.glob("*.model"))
+    # Under these names transformers knows the file, and shifts or adds ids as the model expects.
+    known = ("tokenizer.json", "tokenizer_config.json", "spiece.model", "sentencepiece.bpe.model")
+    if pieces and not ((path / "config.json").exists() and any((path / name).exists() for name in known)):
+        return SentencePieceVocabulary(pieces[0])
+
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise FlagpromptError(f"its tokenizer can't be loaded: {first_line(error)}") from None
+    # Given no files, transformers builds a tokenizer of special tokens alone, and says nothing.
+    if len(tokenizer) > len(tokenizer.all_special_ids) + 1:
+        return TransformersVocabulary(tokenizer)
+    if pieces:
+        return SentencePieceVocabulary(pieces[0])
+    raise FlagpromptError("it has no tokenizer files")

@@ -1,0 +1,47 @@
+"""Groups records of like length into batches, by a budget of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from flagprompt.errors import FlagpromptError
+from flagprompt.models.layout import Shape
+from flagprompt.reporting import log
+
+
+@dataclass
+class Budget:
+    tokens: int  # in a batch, padding included
+    padding: int  # past this much, one more forward pass costs less than the padding would
+    examples: int | None = None
+
+    @classmethod
+    def for_device(cls, device: torch.device, examples: int | None = None) -> Self:
+        # A CPU is at full speed by 2,048 tokens, and slows once the activations leave its caches.
+        return cls(2048, 96, examples) if device.type == "cpu" else cls(16384, 4096, examples)
+
+    def plan(self, shapes: Sequence[Shape]) -> list[list[int]]:
+        """The indices of each batch. The longest come first, so that running out of memory happens early."""
+        batches: list[list[int]] = []
+        rows = width = real = 0
+        for index in sorted(range(len(shapes)), key=lambda index: -shapes[index].length):
+            shape = shapes[index]
+            rows, real = rows + shape.rows, real + shape.rows * shape.length
+            is_full = rows * width > self.tokens or rows * width - real > self.padding
+            if not batches or is_full or len(batches[-1]) == self.examples:
+                batches.append([])
+                rows, width, real = shape.rows, shape.length, shape.rows * shape.length
+            batches[-1].append(index)
+        return batches
+
+    def shrink(self, shapes: Sequence[Shape]) -> None:
+        """Make room after a batch of these shapes ran out of memory."""
+        if len(shapes) == 1:
+            raise FlagpromptError(
+                "a single row doesn't fit the device's memory; lower max_length, or when training, "
+                "set checkpoint_activations"
+            )
+        self.tokens = sum(shape.rows for shape in shapes) * max(shape.length for shape in shapes) // 2
+        log.warning("out of memory; going on with batches of at most %d tokens", self.tokens)

@@ -1,0 +1,21 @@
+"""Tells which family a checkpoint belongs to. A new family is one file, listed here."""
+
+from pathlib import Path
+
+from flagprompt.errors import FlagpromptError
+from flagprompt.models.causal import Causal
+from flagprompt.models.family import Family
+from flagprompt.models.loading import load_config
+from flagprompt.models.masked import Masked
+from flagprompt.models.seq2seq import Seq2Seq
+
+# BART is also listed as masked and BERT as causal, so the order matters.
+FAMILIES: tuple[type[Family], ...] = (Seq2Seq, Masked, Causal)
+
+
+def find_family(folder: Path) -> Family:
+    config = load_config(folder)
+    for family in FAMILIES:
+        if family.recognises(config):
+            return family(config)
+    raise FlagpromptError(f"transformers has no language model of the type {config.model_type!r}")

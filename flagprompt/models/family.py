@@ -1,0 +1,76 @@
+"""What a model family must say: its form of input, its network, and how a batch is laid out for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
+from flagprompt.cloze.vocabularies import Vocabulary, load_vocabulary
+from flagprompt.errors import FlagpromptError
+from flagprompt.models.layout import Layout, Shape
+from flagprompt.models.loading import load_network
+from flagprompt.options import FormName
+
+# Their position ids start after the padding id, which takes rows from the table.
+_OFFSET_POSITIONS = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text"}
+
+
+class Family(ABC):
+    name: ClassVar[str]
+    auto_class: ClassVar[str]
+    # Model types whose logits are exactly their output layer's, so that it can compute only the rows that are needed.
+    plain_output_types: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, config: Any) -> bool: ...
+
+    @abstractmethod
+    def form(self, vocabulary: Vocabulary, instruction: bool) -> InputForm: ...
+
+    @abstractmethod
+    def shape(self, record: Record) -> Shape: ...
+
+    @abstractmethod
+    def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout: ...
+
+    def is_instruction_tuned(self, name: str, vocabulary: Vocabulary) -> bool:
+        return False
+
+    def tokenizer(self, name: str, path: Path, form: FormName) -> TokenizerAdapter:
+        vocabulary = load_vocabulary(path)
+        instruction = self.is_instruction_tuned(name, vocabulary) if form == "auto" else form == "instruction"
+        return TokenizerAdapter(vocabulary, self.form(vocabulary, instruction))
+
+    def load(self, folder: Path) -> nn.Module:
+        network, missing = load_network(self.auto_class, folder, self.config)
+        if missing:
+            is_head = not any(name.startswith(f"{network.base_model_prefix}.") for name in missing)
+            lack = "it has no language-model head, so it can't fill a blank" if is_head else "its weights are partial"
+            raise FlagpromptError(f"{lack} ({len(missing)} tensors are missing, such as {missing[0]})")
+        return network
+
+    def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        return network(**inputs).logits
+
+    def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Callable[[Layout], Tensor]) -> Tensor | None:
+        """Scores from several passes, if the PVP asks for such decoding. `run` gives a layout's terms' values."""
+        return None
+
+    @property
+    def learning_rate(self) -> float:
+        return 2e-5
+
+    @property
+    def limit(self) -> int | None:
+        config = self.config.get_text_config()
+        positions = getattr(config, "max_position_embeddings", None)
+        if positions is None or positions < 0:
+            return None
+        return positions - (config.pad_token_id + 1 if config.model_type in _OFFSET_POSITIONS else 0)

@@ -1,0 +1,81 @@
+"""HeadModel: a pretrained network under an ordinary classification head."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
+from flagprompt.cloze.vocabularies import load_vocabulary
+from flagprompt.errors import FlagpromptError, located
+from flagprompt.hub import fetch
+from flagprompt.models.base import ClozeOutput, Model
+from flagprompt.models.families import find_family
+from flagprompt.models.layout import Shape
+from flagprompt.models.loading import check_files, load_network
+from flagprompt.models.masked import encoder_inputs
+from flagprompt.tasks import Task
+from flagprompt.tasks.examples import as_text
+
+
+class HeadModel(Model):
+    """One output for each label. A choice task has one output, which scores each choice in a row of its own."""
+
+    kind = "head"
+    _must_have_head = False
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, task: Task, *, revision: str | None = None, trained: bool = False) -> Self:
+        """Unless `trained`, a head that the checkpoint lacks starts from random weights."""
+        with located(name):
+            source = fetch(name, revision)
+            check_files(source.folder)
+            family = find_family(source.folder)
+            vocabulary = load_vocabulary(source.folder)
+            cloze = family.form(vocabulary, instruction=False)
+            form = InputForm(
+                feeds=tuple(command for command in cloze.feeds if command != "MASK"),
+                has_segments=cloze.has_segments,
+                left_to_right=cloze.left_to_right,
+                limit=cloze.limit,
+            )
+        model = cls(source, family, TokenizerAdapter(vocabulary, form))
+        model._must_have_head = trained
+        names = ["score"] if task.kind == "choice" else [as_text(label) for label in task.outcomes]
+        family.config.id2label = dict(enumerate(names))
+        family.config.label2id = {name: index for index, name in enumerate(names)}
+        if form.left_to_right:
+            # Such a head reads the last token that is not padding.
+            family.config.pad_token_id = model.tokenizer.get_command("PAD").id
+        return model
+
+    def _load(self) -> nn.Module:
+        network: Any
+        network, missing = load_network("AutoModelForSequenceClassification", self.source.folder, self.family.config)
+        if not self._must_have_head:
+            missing = [name for name in missing if name.startswith(f"{network.base_model_prefix}.") and "pooler" not in name]
+        if missing:
+            raise FlagpromptError(f"its weights are partial ({len(missing)} tensors are missing, such as {missing[0]})")
+        self._fit_embeddings(network)
+        return network
+
+    def shape(self, batch: Batch, record: Record) -> Shape:
+        rows = _rows(batch, record)
+        return Shape(len(rows), max(map(len, rows)))
+
+    def forward(self, batch: Batch) -> ClozeOutput:
+        rows = [row for record in batch.records for row in _rows(batch, record)]
+        inputs = encoder_inputs(rows, self.tokenizer, self.family.config)
+        network = self.network
+        with self.hardware.autocast():
+            scores = network(**{name: tensor.to(self.hardware.device) for name, tensor in inputs.items()}).logits.float()
+        if batch.kind == "choice":
+            by_example = scores[:, 0].split([len(record.answers) for record in batch.records])
+            scores = torch.nn.utils.rnn.pad_sequence(list(by_example), batch_first=True)
+        return ClozeOutput.of(batch, scores)
+
+
+def _rows(batch: Batch, record: Record) -> list[list[int]]:
+    answers = record.answers if batch.kind == "choice" else [()]
+    return [[*record.before, *answer, *record.after] for answer in answers]

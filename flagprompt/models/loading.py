@@ -1,0 +1,80 @@
+"""Loads transformers' configs and networks quietly, and reports what a checkpoint lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging
+
+from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.hub import weight_files
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Transformers' load reports alarm users over unused heads; what matters in them becomes an error here."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def check_files(folder: Path) -> None:
+    if not (folder / "config.json").is_file():
+        hint = "; a run folder goes after --run" if (folder / "flagprompt.json").is_file() else ""
+        raise FlagpromptError(f"the folder has no config.json{hint}")
+    for file in weight_files(folder) or [folder / "model.safetensors"]:
+        if not file.is_file():
+            raise FlagpromptError(f"its weights are missing: there is no {file.name}")
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells checkpoints apart from their configs and samples of their weights, without reading gigabytes."""
+    digest = sha256((folder / "config.json").read_bytes())
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 256, 4096)):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]
+
+
+def load_config(folder: Path) -> Any:
+    try:
+        with quietly():
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each config class validates in its own way
+        raise FlagpromptError(f"its config.json can't be loaded: {first_line(error)}") from None
+    # Nothing is generated, so a cache of keys and values would only take memory.
+    config.get_text_config().use_cache = False
+    return config
+
+
+def load_network(auto_class: str, folder: Path, config: Any) -> tuple[Any, list[str]]:
+    """The network in fp32, and the names of the tensors that the checkpoint didn't supply."""
+    try:
+        with quietly():
+            network, report = getattr(transformers, auto_class).from_pretrained(
+                folder,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                use_kernels=False,  # these would be code fetched from the hub
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # safetensors, pickle and zip each raise their own
+        raise FlagpromptError(f"its weights can't be loaded: {first_line(error)}") from None
+    return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])

@@ -1,0 +1,83 @@
+"""Encoder-decoder models (T5, FLAN-T5, BART): the encoder reads the cloze once, and the decoder writes each answer."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
+from flagprompt.cloze.records import padded
+from flagprompt.cloze.vocabularies import Vocabulary
+from flagprompt.models.family import Family
+from flagprompt.models.layout import Layout, Shape, text_inputs
+
+
+class Seq2Seq(Family):
+    name = "seq2seq"
+    auto_class = "AutoModelForSeq2SeqLM"
+    plain_output_types = frozenset({"t5", "mt5", "umt5"})
+
+    @classmethod
+    def recognises(cls, config: Any) -> bool:
+        return config.model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+    @property
+    def learning_rate(self) -> float:
+        # T5's weights are far larger than BERT's, so steps of the same size barely move them.
+        return 3e-4 if "t5" in self.config.model_type else super().learning_rate
+
+    def is_instruction_tuned(self, name: str, vocabulary: Vocabulary) -> bool:
+        # A config has no flag for it. FLAN-T5's is T5 1.1's (gated) with a key left over from T5 1.0.
+        has_flan_config = getattr(self.config, "is_gated_act", False) and hasattr(self.config, "n_positions")
+        last_name = name.rstrip("/").rpartition("/")[2]
+        return has_flan_config or bool(re.search(r"flan|instruct|\bm?t0", last_name, re.IGNORECASE))
+
+    def form(self, vocabulary: Vocabulary, instruction: bool) -> InputForm:
+        if instruction:
+            return InputForm(blank_width=0, instruction=True, limit=self.limit)
+        return InputForm(feeds=("MASK",), blank_width=1, limit=self.limit)
+
+    def shape(self, record: Record) -> Shape:
+        # Each decoder row projects the encoder's states again, which costs about a sixth of encoding them.
+        length = len(record.before) + len(record.after) + max(map(len, record.answers))
+        return Shape(1 + len({answer[:-1] for answer in record.answers}) // 6, length)
+
+    def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
+        layout = Layout(batch.pvp.score == "mean")
+        mask, pad = tokenizer.get_command("MASK"), tokenizer.get_command("PAD").id
+        blank = [] if tokenizer.form.instruction else [mask.id]
+        rows: list[list[int]] = []
+        examples: list[int] = []
+        for example, record in enumerate(batch.records):
+            # T5 answers with the sentinel and what it hides. BART, which has a mask of its own, rewrites the text.
+            opening = [self._start(pad), *(record.before if blank and mask.origin == "own" else blank)]
+            layout.blanks.append((len(rows), len(opening) - 1))
+            # An answer is read from any row that begins with all but its last token, so the longest come first.
+            row_with: dict[tuple[int, ...], int] = {}
+            for index, answer in sorted(enumerate(record.answers), key=lambda item: -len(item[1])):
+                if answer[:-1] not in row_with:
+                    row_with |= {answer[:end]: len(rows) for end in range(len(answer))}
+                    rows.append([*opening, *answer[:-1]])
+                    examples.append(example)
+                slots = [(row_with[answer[:-1]], len(opening) - 1 + offset) for offset in range(len(answer))]
+                layout.read(example, index, answer, slots, len(answer))
+        layout.inputs = text_inputs([record.before + blank + record.after for record in batch.records], pad)
+        layout.inputs |= {"decoder_input_ids": padded(rows, pad), "examples": torch.tensor(examples)}
+        return layout
+
+    def _start(self, pad: int) -> int:
+        start = getattr(self.config, "decoder_start_token_id", None)
+        return pad if start is None else start
+
+    def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        examples, attention_mask = inputs["examples"], inputs["attention_mask"]
+        encoder = network.get_encoder()  # type: ignore[operator]
+        states = encoder(input_ids=inputs["input_ids"], attention_mask=attention_mask).last_hidden_state
+        return network(
+            encoder_outputs=BaseModelOutput(last_hidden_state=states[examples]),
+            attention_mask=attention_mask[examples],
+            decoder_input_ids=inputs["decoder_input_ids"],
+        ).logits

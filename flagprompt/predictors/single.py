@@ -1,0 +1,33 @@
+"""One model behind one collate strategy: a cloze with its calibration, or a classification head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from flagprompt.cloze import CollateStrategy
+from flagprompt.models import Hardware, Model
+from flagprompt.models.batching import Budget
+from flagprompt.models.scoring import score_labels
+from flagprompt.options import ScoringOptions
+from flagprompt.predictors.base import Predictor, Scored
+from flagprompt.tasks import Example
+
+
+@dataclass(kw_only=True)
+class ModelPredictor(Predictor):
+    model: Model
+    strategy: CollateStrategy
+    calibration: list[float] | None = None  # added to each label's score
+
+    @property
+    def parts(self) -> list["ModelPredictor"]:
+        return [self]
+
+    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]) -> list[Scored]:
+        hardware = Hardware.choose(options)
+        records = self.strategy(examples)
+        self.model.materialize(hardware)
+        scores = score_labels(self.model, records, Budget.for_device(hardware.device, options.batch_size), advance)
+        return [
+            Scored(row + (self.calibration or 0), bool(record.cut))
+            for row, record in zip(scores, records.records, strict=True)
+        ]

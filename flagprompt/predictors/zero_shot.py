@@ -1,0 +1,38 @@
+"""Classification with no training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from flagprompt.cloze import collate_strategy
+from flagprompt.models import ClozeModel, Hardware
+from flagprompt.options import DEFAULT_MODEL, PromptOptions, ScoringOptions
+from flagprompt.predictors.base import Predictor
+from flagprompt.predictors.calibration import calibrate
+from flagprompt.predictors.ensemble import Ensemble
+from flagprompt.predictors.single import ModelPredictor
+from flagprompt.tasks import Example, Task, load_task
+
+
+def zero_shot(
+    task: Task | str | Path,
+    model: ClozeModel | str | Path = DEFAULT_MODEL,
+    prompt: PromptOptions | None = None,
+    options: ScoringOptions | None = None,
+    unlabeled: Sequence[Example] = (),
+) -> Predictor:
+    """A predictor from a task's PVPs and a frozen model. `unlabeled` rows give a better calibration."""
+    task, prompt, options = load_task(task), prompt or PromptOptions(), options or ScoringOptions()
+    Hardware.choose(options)  # fails before anything is downloaded
+    pvps = [task.pvp(index) for index in prompt.pattern or range(len(task.pvps) or 1)]
+    if not isinstance(model, ClozeModel):
+        model = ClozeModel.from_pretrained(model, input_form=prompt.input_form)
+    members = [
+        ModelPredictor(
+            task=task, options=options, model=model, strategy=collate_strategy(task, model.tokenizer, pvp, prompt.max_length)
+        )
+        for pvp in pvps
+    ]
+    predictor = members[0] if len(members) == 1 else Ensemble(task=task, options=options, members=members)
+    if prompt.calibrate or (prompt.calibrate is None and task.kind == "single-label"):
+        calibrate(predictor, unlabeled)
+    return predictor

@@ -1,0 +1,104 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from statistics import fmean
+
+from torch import Tensor
+
+from flagprompt.cloze import Batch
+from flagprompt.errors import FlagpromptError
+from flagprompt.options import TrainingOptions
+from flagprompt.predictors import Evaluation
+from flagprompt.reporting import counted, log, progress
+from flagprompt.training.checkpoints import Checkpoints, Progress
+from flagprompt.training.engine import Engine, StepResult
+from flagprompt.training.schedule import Schedule
+
+# The loss scale halves with each skip, so after this many it is far below 1 and overflow is not the cause.
+_MOST_SKIPS_IN_A_ROW = 24
+_USUAL_EVALUATIONS = 5
+
+
+@dataclass
+class Loop:
+    engine: Engine
+    schedule: Schedule
+    options: TrainingOptions
+    state: Progress
+    checkpoints: Checkpoints | None
+    evaluate: Callable[[], Evaluation] | None
+    _best: dict[str, Tensor] | None = None
+
+    def run(self, records: Batch) -> Evaluation | None:
+        """Take the remaining steps. Leaves the kept weights in the model, and returns their evaluation."""
+        state, schedule, options = self.state, self.schedule, self.options
+        self._restore()
+        eval_interval = options.eval_interval or math.ceil(schedule.steps / _USUAL_EVALUATIONS)
+        with progress("training", schedule.steps, state.step) as advance:
+            for step in range(state.step + 1, schedule.steps + 1):
+                batch = records.of(records.records[index] for index in schedule.indices(step))
+                result = self.engine.step(batch, schedule.learning_rate(step), schedule.step_seed(step))
+                state.step, is_last = step, step == schedule.steps
+                self._count(result, is_last)
+                if step % options.log_interval == 0 or is_last:
+                    self._log()
+                if self.evaluate is not None and (step % eval_interval == 0 or is_last):
+                    self._judge(self.evaluate())
+                if self.checkpoints is not None and step % options.save_interval == 0:
+                    self.checkpoints.save(self.engine, state, self._best)
+                advance(1)
+        return self._keep_best()
+
+    def _restore(self) -> None:
+        if self.checkpoints is None:
+            return
+        if self.state.step == 0:
+            self.checkpoints.clear()
+        else:
+            self._best = self.checkpoints.restore(self.engine, self.state)
+            log.info("resuming after step %d", self.state.step)
+
+    def _count(self, result: StepResult, is_last: bool) -> None:
+        state = self.state
+        if not math.isfinite(result.loss):
+            raise FlagpromptError(
+                f"the loss or its gradient is not finite at step {state.step}; try a lower learning rate or a higher "
+                "precision. Any earlier checkpoint stays"
+            )
+        state.recent_losses.append(result.loss)
+        state.skipped_steps += result.skipped
+        state.skipped_in_a_row = state.skipped_in_a_row + 1 if result.skipped else 0
+        if state.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW or (is_last and state.skipped_steps == state.step):
+            raise FlagpromptError(f"fp16 overflowed in the last {counted(state.skipped_in_a_row, 'step')}; use bf16 or fp32")
+
+    def _log(self) -> None:
+        state = self.state
+        loss, lr = fmean(state.recent_losses), self.schedule.learning_rate(state.step)
+        state.recent_losses = []
+        state.history.append({"step": state.step, "loss": loss, "lr": lr})
+        skips = f", {counted(state.skipped_steps, 'step')} skipped for overflow" if state.skipped_steps else ""
+        log.info("step %d/%d: loss %.4f, learning rate %.2e%s", state.step, self.schedule.steps, loss, lr, skips)
+
+    def _judge(self, evaluation: Evaluation) -> None:
+        state = self.state
+        state.history.append({"step": state.step, "dev": asdict(evaluation)})
+        shown = {**evaluation.metrics, "loss": evaluation.loss}
+        log.info("step %d on dev: %s", state.step, ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
+        name = self.options.best_metric or next(iter(evaluation.metrics))
+        if name == "last":
+            return
+        # Small dev sets tie often, and then the loss decides.
+        rank = (-evaluation.loss if name == "loss" else evaluation.metrics[name], -evaluation.loss)
+        if not math.isnan(rank[0]) and (state.best_rank is None or rank > state.best_rank):
+            state.best_step, state.best_rank = state.step, rank
+            self._best = self.engine.weights()
+
+    def _keep_best(self) -> Evaluation | None:
+        state = self.state
+        if self._best is not None and state.best_step != state.step:
+            self.engine.set_weights(self._best)
+            log.info("keeping the weights of step %d, the best on dev", state.best_step)
+        kept = state.best_step or state.step
+        return next((Evaluation(**entry["dev"]) for entry in state.history if entry["step"] == kept and "dev" in entry), None)

@@ -1,0 +1,54 @@
+"""What training minimises."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from flagprompt.cloze import Batch, Record
+from flagprompt.models import Model
+
+# A label's rows count for less and less as they pass 1 / (1 - this) = 100 (Cui et al., 2019).
+_OVERLAP = 0.99
+
+
+class Objective(nn.Module, ABC):
+    """A loss. Parameters of its own are trained and checkpointed with the model's."""
+
+    @abstractmethod
+    def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int | Tensor]:
+        """The sum of the batch's losses, and how many there are.
+
+        The engine divides by the count over the whole step, so the way in which a step is split changes nothing.
+        """
+
+
+class LabelLoss(Objective):
+    """Cross-entropy over the labels.
+
+    A regression target is a mix of the two label words. Where several choices are right, their probabilities add up.
+    """
+
+    label_weights: Tensor | None  # [labels]
+
+    def __init__(self, label_weights: Sequence[float] | None = None) -> None:
+        super().__init__()
+        self.register_buffer("label_weights", None if label_weights is None else torch.tensor(label_weights))
+
+    @classmethod
+    def balanced(cls, records: Sequence[Record]) -> Self:
+        """Small labels weigh the same in sum whatever their sizes; with hundreds of rows each, all rows weigh the same."""
+        counts = torch.tensor([record.target for record in records]).sum(0)
+        weights = 1 / (1 - _OVERLAP ** counts.clamp(min=1))
+        return cls((weights * counts.sum() / (weights @ counts)).tolist())
+
+    def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
+        log_probabilities = batch.label_scores(model(batch).scores).log_softmax(-1)  # [examples, labels]
+        targets = batch.targets(log_probabilities.device)
+        if batch.kind == "choice":
+            return -log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1).sum(), len(batch)
+        if self.label_weights is not None:
+            targets = targets * self.label_weights
+        return -(targets * log_probabilities).sum(), len(batch)
