@@ -52,7 +52,7 @@ def fill(parts: Sequence[Part], example: Example, options: Sequence[str], tokeni
     leading = text_of(before[-1]) if example.choices else _skeleton(parts[:blank], form.has_segments)
     gap = leading[len(leading.rstrip()) :]
     _strip_end(before[-1])
-    if not leading.strip():
+    if not leading:
         return Filled(before, after, None)
     if tokenizer.keeps_line_breaks and gap.rstrip(" "):
         before[-1].append(Piece(gap.rstrip(" ")))

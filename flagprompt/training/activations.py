@@ -1,22 +1,19 @@
 """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
 from functools import partial
-from typing import Any
 
+from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from flagprompt.errors import FlagpromptError
 
 
-def set_checkpointing(network: Any, enabled: bool) -> None:
-    if network.supports_gradient_checkpointing:
-        if enabled:
-            network.gradient_checkpointing_enable({"use_reentrant": False})
-        elif network.is_gradient_checkpointing:
-            network.gradient_checkpointing_disable()
-        return
-    # transformers offers none for ALBERT and a few others.
-    layers = [module for module in network.modules() if type(module).__name__.endswith(("Layer", "Block"))]
+def set_checkpointing(network: nn.Module, enabled: bool) -> None:
+    """Not transformers' own switch, which leaves out ALBERT and goes by different names in supported versions."""
+    modules = list(network.modules())
+    layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+    layers = layers or [module for module in modules if type(module).__name__.endswith(("Layer", "Block"))]
     if enabled and not layers:
         raise FlagpromptError(f"{type(network).__name__} has no layers whose activations could be checkpointed")
     for layer in layers:
