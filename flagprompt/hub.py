@@ -9,7 +9,12 @@ from typing import NamedTuple
 from flagprompt.errors import FlagpromptError, first_line
 
 # In order of preference: the single file, then the index of its shards.
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.spm")
 _SECONDS_TO_ANSWER = 10

@@ -29,7 +29,9 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         for parameter in own
         if isinstance(parameter.annotation, type) and issubclass(parameter.annotation, Options)
     }
-    flags = {name: [spec for spec in fields(group) if spec.metadata.get("flag", True)] for name, group in groups.items()}
+    flags = {
+        name: [spec for spec in fields(group) if spec.metadata.get("flag", True)] for name, group in groups.items()
+    }
 
     @wraps(command)
     def run(**values: Any) -> None:

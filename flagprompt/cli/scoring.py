@@ -113,7 +113,9 @@ class _Request:
         if self.task_name is not None:
             other, own = load_task(self.task_name), predictor.task
             if (other.kind, other.fields, other.labels, other.range) != (own.kind, own.fields, own.labels, own.range):
-                raise FlagpromptError(f"the run is for {own.name}, whose fields and labels are not those of {other.name}")
+                raise FlagpromptError(
+                    f"the run is for {own.name}, whose fields and labels are not those of {other.name}"
+                )
             predictor.task = other
         examples, unlabeled = self._read(predictor.task, needs_labels)
         if self.prompt.calibrate is False:

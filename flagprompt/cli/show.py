@@ -68,7 +68,10 @@ def _show_row(predictor: ModelPredictor, example: Example) -> None:
     [record], [prediction] = batch.records, predictor.predict([example])
     with torch.no_grad():
         top = predictor.model(batch, logits_at=[(0, 0)]).logits[0].softmax(-1).topk(_TOP_WORDS)
-    words = [f"{tokenizer.decode([word])!r} {share:.2f}" for share, word in zip(top.values, top.indices.tolist(), strict=True)]
+    words = [
+        f"{tokenizer.decode([word])!r} {share:.2f}"
+        for share, word in zip(top.values, top.indices.tolist(), strict=True)
+    ]
     outcomes = predictor.task.outcomes_of(example)
     lines = {
         "cloze": f"{tokenizer.decode(record.before)} ____ {tokenizer.decode(record.after).lstrip(' ')}".rstrip(" "),

@@ -58,7 +58,9 @@ class CollateStrategy:
             fill(self._parts, example, self._options or sorted(choice.text for choice in example.choices), tokenizer)
             for example in examples
         ]
-        choices = [(choice.text, row.lead) for example, row in zip(examples, rows, strict=True) for choice in example.choices]
+        choices = [
+            (choice.text, row.lead) for example, row in zip(examples, rows, strict=True) for choice in example.choices
+        ]
         choice_ids = iter(_encode_answers(tokenizer, choices))
         for example, row, encoded in zip(examples, rows, encode_whole(tokenizer, rows, self.max_length), strict=True):
             with located(example.place or "an example"):
@@ -155,7 +157,9 @@ def _check_choices(tokenizer: TokenizerAdapter, example: Example, answers: Seque
         raise FlagpromptError("the row has no answers to choose from")
     unknown_id = tokenizer.vocabulary.own.get("UNK")
     for choice, answer in zip(example.choices, answers, strict=True):
-        if not answer or (unknown_id in answer and not tokenizer.decode([t for t in answer if t != unknown_id]).strip()):
+        if not answer or (
+            unknown_id in answer and not tokenizer.decode([t for t in answer if t != unknown_id]).strip()
+        ):
             raise FlagpromptError(f"the model's tokenizer can't spell the answer {choice.text!r}")
     texts = dict.fromkeys(choice.text for choice in example.choices)
     if len(set(answers)) == 1 and len(texts) > 1:

@@ -110,7 +110,7 @@ class TokenizerAdapter:
         return [ids if reserved.isdisjoint(ids) else self._spelt_out(ids) for ids in encoded]
 
     def _encode_in_place(self, texts: Sequence[str], continues: Sequence[bool]) -> list[list[int]]:
-        """Encode each continuation behind an anchor, then drop the anchor. One that merges with the text is replaced."""
+        """Encode each continuation behind an anchor, and drop that. If the two merge, try another anchor."""
         encoded: list[list[int]] = [[] for _ in texts]
         pending = [index for index, text in enumerate(texts) if text]
         for before_word, before_other in ((")", "a"), ("1", "1"), ("", "")):

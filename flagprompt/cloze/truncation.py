@@ -56,7 +56,9 @@ def encode_cut(tokenizer: TokenizerAdapter, row: Filled, max_length: int, blank_
             f"which leaves no room for the text within max_length {max_length}"
         )
     cut = []
-    for index, kept in zip(cuttable, share_out([len(ids[index]) for index in cuttable], max_length - fixed), strict=True):
+    for index, kept in zip(
+        cuttable, share_out([len(ids[index]) for index in cuttable], max_length - fixed), strict=True
+    ):
         if kept < len(ids[index]) or len(texts[index]) < len(pieces[index].text):
             cut.append((str(pieces[index].field), len(ids[index]) - kept))
             ids[index] = ids[index][:kept]

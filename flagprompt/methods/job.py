@@ -26,7 +26,9 @@ class Job:
     def train_one(self, model: Model, strategy: CollateStrategy) -> Predictor:
         """Train one model on the labelled rows."""
         if self.unlabeled and not self.prompt.calibrate:
-            raise FlagpromptError("this method uses unlabeled rows only to calibrate; add --calibrate, or leave them out")
+            raise FlagpromptError(
+                "this method uses unlabeled rows only to calibrate; add --calibrate, or leave them out"
+            )
         calibration = (self.unlabeled or self.train) if self.prompt.calibrate else ()
         trainer = Trainer(self.options)
         return trainer.train(model, self.train, self.dev, collate_fn=strategy, calibration_dataset=calibration)

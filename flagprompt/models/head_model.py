@@ -26,7 +26,9 @@ class HeadModel(Model):
     _must_have_head = False
 
     @classmethod
-    def from_pretrained(cls, name: str | Path, task: Task, *, revision: str | None = None, trained: bool = False) -> Self:
+    def from_pretrained(
+        cls, name: str | Path, task: Task, *, revision: str | None = None, trained: bool = False
+    ) -> Self:
         """Unless `trained`, a head that the checkpoint lacks starts from random weights."""
         with located(name):
             source = fetch(name, revision)
@@ -54,7 +56,9 @@ class HeadModel(Model):
         network: Any
         network, missing = load_network("AutoModelForSequenceClassification", self.source.folder, self.family.config)
         if not self._must_have_head:
-            missing = [name for name in missing if name.startswith(f"{network.base_model_prefix}.") and "pooler" not in name]
+            missing = [
+                name for name in missing if name.startswith(f"{network.base_model_prefix}.") and "pooler" not in name
+            ]
         if missing:
             raise FlagpromptError(f"its weights are partial ({len(missing)} tensors are missing, such as {missing[0]})")
         self._fit_embeddings(network)
@@ -69,7 +73,9 @@ class HeadModel(Model):
         inputs = encoder_inputs(rows, self.tokenizer, self.family.config)
         network = self.network
         with self.hardware.autocast():
-            scores = network(**{name: tensor.to(self.hardware.device) for name, tensor in inputs.items()}).logits.float()
+            scores = network(
+                **{name: tensor.to(self.hardware.device) for name, tensor in inputs.items()}
+            ).logits.float()
         if batch.kind == "choice":
             by_example = scores[:, 0].split([len(record.answers) for record in batch.records])
             scores = torch.nn.utils.rnn.pad_sequence(list(by_example), batch_first=True)

@@ -17,7 +17,9 @@ from flagprompt.models.layout import Layout, Shape, Term, text_inputs
 class Masked(Family):
     name = "masked"
     auto_class = "AutoModelForMaskedLM"
-    plain_output_types = frozenset({"bert", "roberta", "xlm-roberta", "camembert", "albert", "distilbert", "modernbert"})
+    plain_output_types = frozenset(
+        {"bert", "roberta", "xlm-roberta", "camembert", "albert", "distilbert", "modernbert"}
+    )
 
     @classmethod
     def recognises(cls, config: Any) -> bool:

@@ -46,7 +46,9 @@ class Predictor(ABC):
     trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # their digests
 
     @abstractmethod
-    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]) -> list[Scored]:
+    def score(
+        self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]
+    ) -> list[Scored]:
         """`advance` is told of each row's pass through a model."""
 
     @property
@@ -76,7 +78,9 @@ class Predictor(ABC):
         """The task's metrics and any of the caller's own, over the rows that have a label."""
         labelled = labelled_rows(examples)
         predictions = self.predict(labelled)
-        values = compute_metrics(self.task.metric_names, [each.label for each in predictions], labelled, self.task.labels)
+        values = compute_metrics(
+            self.task.metric_names, [each.label for each in predictions], labelled, self.task.labels
+        )
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
             examples=len(labelled),

@@ -19,7 +19,9 @@ class Ensemble(Predictor):
     def parts(self) -> list[ModelPredictor]:
         return self.members
 
-    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]) -> list[Scored]:
+    def score(
+        self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]
+    ) -> list[Scored]:
         by_member = [member.score(examples, options, advance) for member in self.members]
         return [
             Scored(np.mean([log_softmax(vote.scores) for vote in votes], axis=0), any(vote.cut for vote in votes))

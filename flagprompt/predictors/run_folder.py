@@ -151,11 +151,15 @@ def read_manifest(folder: Path) -> Manifest:
         if not (folder / MANIFEST).is_file():
             if (folder / "checkpoints").is_dir():
                 raise FlagpromptError("its training didn't finish; run the same command again with --resume")
-            raise FlagpromptError(f"it is not a run: it has no {MANIFEST}" if folder.is_dir() else "there is no such folder")
+            raise FlagpromptError(
+                f"it is not a run: it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            )
         try:
             content = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict[str, Any])
             if content.get("format") != FORMAT:
-                raise FlagpromptError(f"it has format {content.get('format')}, and this flagprompt reads format {FORMAT}")
+                raise FlagpromptError(
+                    f"it has format {content.get('format')}, and this flagprompt reads format {FORMAT}"
+                )
             manifest = msgspec.convert(content, Manifest)
         except msgspec.DecodeError as error:
             raise FlagpromptError(f"its {MANIFEST} is damaged: {error}") from None
@@ -177,7 +181,9 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
             strategy = head_strategy(task, model.tokenizer, limit)
         else:
             strategy = collate_strategy(task, model.tokenizer, part.pvp, limit)
-        parts.append(ModelPredictor(task=task, options=options, model=model, strategy=strategy, calibration=part.calibration))
+        parts.append(
+            ModelPredictor(task=task, options=options, model=model, strategy=strategy, calibration=part.calibration)
+        )
     predictor = parts[0] if len(parts) == 1 else Ensemble(task=task, options=options, members=parts)
     predictor.training = manifest.training
     if manifest.trained_rows is not None:

@@ -22,7 +22,9 @@ class ModelPredictor(Predictor):
     def parts(self) -> list["ModelPredictor"]:
         return [self]
 
-    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]) -> list[Scored]:
+    def score(
+        self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]
+    ) -> list[Scored]:
         hardware = Hardware.choose(options)
         records = self.strategy(examples)
         self.model.materialize(hardware)

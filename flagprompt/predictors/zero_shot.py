@@ -28,7 +28,10 @@ def zero_shot(
         model = ClozeModel.from_pretrained(model, input_form=prompt.input_form)
     members = [
         ModelPredictor(
-            task=task, options=options, model=model, strategy=collate_strategy(task, model.tokenizer, pvp, prompt.max_length)
+            task=task,
+            options=options,
+            model=model,
+            strategy=collate_strategy(task, model.tokenizer, pvp, prompt.max_length),
         )
         for pvp in pvps
     ]

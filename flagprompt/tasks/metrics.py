@@ -83,7 +83,9 @@ def check_metric(name: str, kind: str, labels: _Labels) -> None:
         raise unknown(f"metric for this {kind} task", name, known)
 
 
-def compute_metrics(names: Iterable[str], predicted: _Predicted, examples: _Examples, labels: _Labels) -> dict[str, float]:
+def compute_metrics(
+    names: Iterable[str], predicted: _Predicted, examples: _Examples, labels: _Labels
+) -> dict[str, float]:
     return {name: float(_ALL[name](predicted, examples, labels)) for name in names}
 
 

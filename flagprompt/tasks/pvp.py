@@ -11,7 +11,7 @@ from flagprompt.tasks.examples import Label, as_text, label_key
 
 class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pattern: str
-    verbalizer: dict[str, str | list[str]] = {}  # noqa: RUF012 (msgspec copies it)
+    verbalizer: dict[str, str | list[str]] = {}
     score: Literal["mean", "sum"] = "mean"  # over an answer's tokens
     decoding: Literal["parallel", "stepwise"] = "parallel"  # how a masked model fills several masks
     source: str = ""

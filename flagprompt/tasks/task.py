@@ -35,9 +35,9 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     head_input: str | None = None
     reader: str | None = None
     group: str | None = None
-    columns: dict[str, list[str | list[str]]] = {}  # noqa: RUF012 (msgspec copies it)
+    columns: dict[str, list[str | list[str]]] = {}
     layout: tuple[str, ...] = ()
-    label_aliases: dict[str, str | bool | int] = {}  # noqa: RUF012
+    label_aliases: dict[str, str | bool | int] = {}
 
     def __post_init__(self) -> None:
         self._check_fields()

@@ -24,8 +24,8 @@ class Progress(msgspec.Struct, kw_only=True):
     step: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
-    recent_losses: list[float] = []  # noqa: RUF012 (msgspec copies it)
-    history: list[dict[str, Any]] = []  # noqa: RUF012
+    recent_losses: list[float] = []
+    history: list[dict[str, Any]] = []
     best_step: int | None = None
     best_rank: tuple[float, float] | None = None
 
@@ -47,7 +47,9 @@ class Checkpoints:
         except (OSError, msgspec.DecodeError) as error:
             raise _damaged(found[-1], error) from None
         if progress.format != FORMAT:
-            raise FlagpromptError(f"{found[-1]} has format {progress.format}, and this flagprompt reads format {FORMAT}")
+            raise FlagpromptError(
+                f"{found[-1]} has format {progress.format}, and this flagprompt reads format {FORMAT}"
+            )
         return progress
 
     def restore(self, engine: Engine, progress: Progress) -> dict[str, Tensor] | None:
@@ -66,7 +68,9 @@ class Checkpoints:
                 partial.mkdir()
                 engine.save(partial)
                 if best is not None:
-                    save_file({name: tensor.contiguous() for name, tensor in best.items()}, partial / "best.safetensors")
+                    save_file(
+                        {name: tensor.contiguous() for name, tensor in best.items()}, partial / "best.safetensors"
+                    )
                 (partial / "progress.json").write_bytes(msgspec.json.encode(progress))
         except (OSError, SafetensorError) as error:
             raise FlagpromptError(f"a checkpoint can't be written to {self._folder}: {error}") from None

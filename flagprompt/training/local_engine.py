@@ -91,7 +91,9 @@ class LocalEngine(Engine):
             for key, value in self._optimizer.state.get(tensor, {}).items()
         }
         save_file(moments, folder / "optimizer.safetensors")
-        (folder / "engine.json").write_text(json.dumps({"scaler": self._scaler.state_dict(), "tokens": self._budget.tokens}))
+        (folder / "engine.json").write_text(
+            json.dumps({"scaler": self._scaler.state_dict(), "tokens": self._budget.tokens})
+        )
 
     def load(self, folder: Path) -> None:
         self.set_weights(load_file(folder / "weights.safetensors"))

@@ -71,7 +71,9 @@ class Loop:
         state.skipped_steps += result.skipped
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if result.skipped else 0
         if state.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW or (is_last and state.skipped_steps == state.step):
-            raise FlagpromptError(f"fp16 overflowed in the last {counted(state.skipped_in_a_row, 'step')}; use bf16 or fp32")
+            raise FlagpromptError(
+                f"fp16 overflowed in the last {counted(state.skipped_in_a_row, 'step')}; use bf16 or fp32"
+            )
 
     def _log(self) -> None:
         state = self.state
@@ -101,4 +103,6 @@ class Loop:
             self.engine.set_weights(self._best)
             log.info("keeping the weights of step %d, the best on dev", state.best_step)
         kept = state.best_step or state.step
-        return next((Evaluation(**entry["dev"]) for entry in state.history if entry["step"] == kept and "dev" in entry), None)
+        return next(
+            (Evaluation(**entry["dev"]) for entry in state.history if entry["step"] == kept and "dev" in entry), None
+        )

@@ -39,7 +39,7 @@ class LabelLoss(Objective):
 
     @classmethod
     def balanced(cls, records: Sequence[Record]) -> Self:
-        """Small labels weigh the same in sum whatever their sizes; with hundreds of rows each, all rows weigh the same."""
+        """Labels with few rows weigh the same in sum. With hundreds of rows each, every row weighs the same."""
         counts = torch.tensor([record.target for record in records]).sum(0)
         weights = 1 / (1 - _OVERLAP ** counts.clamp(min=1))
         return cls((weights * counts.sum() / (weights @ counts)).tolist())

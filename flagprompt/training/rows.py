@@ -17,7 +17,9 @@ def training_rows(task: Task, examples: Sequence[Example]) -> list[Example]:
         log.info("left out %s with no label", counted(len(examples) - len(labelled), "row"))
     seen = {example.label for example in labelled}
     if task.kind != "choice" and len(seen) == 1:
-        raise FlagpromptError(f"every row of {source} has the label {as_text(seen.pop())!r}; training needs at least two")
+        raise FlagpromptError(
+            f"every row of {source} has the label {as_text(seen.pop())!r}; training needs at least two"
+        )
     if task.kind == "single-label" and (unseen := [as_text(label) for label in task.labels if label not in seen]):
         log.warning("no training row has the label %s", listing(map(repr, unseen)))
     return labelled

@@ -31,12 +31,16 @@ class Schedule:
         batch_size = options.batch_size or (8 if rows < _LARGE_SET else 32)
         per_epoch = rows // batch_size if options.drop_last else math.ceil(rows / batch_size)
         if per_epoch == 0:
-            raise FlagpromptError(f"drop_last leaves nothing to train on: {rows} rows, and a batch size of {batch_size}")
+            raise FlagpromptError(
+                f"drop_last leaves nothing to train on: {rows} rows, and a batch size of {batch_size}"
+            )
         if options.epochs is not None:
             steps = math.ceil(options.epochs * per_epoch)
         else:
             steps = options.steps or max(_FEWEST_STEPS, _USUAL_EPOCHS * per_epoch)
-        return cls(rows, batch_size, per_epoch, steps, round(options.warmup * steps), options.lr or usual_lr, options.seed)
+        return cls(
+            rows, batch_size, per_epoch, steps, round(options.warmup * steps), options.lr or usual_lr, options.seed
+        )
 
     def indices(self, step: int) -> list[int]:
         """The rows of a step. Steps count from 1."""

@@ -18,7 +18,15 @@ from flagprompt.training.engine import Trainee
 from flagprompt.training.schedule import Schedule
 
 # The other options say where and how often, and a requeued job may change them.
-_LEARNING_OPTIONS = ("precision", "weight_decay", "max_grad_norm", "balance", "drop_last", "eval_interval", "best_metric")
+_LEARNING_OPTIONS = (
+    "precision",
+    "weight_decay",
+    "max_grad_norm",
+    "balance",
+    "drop_last",
+    "eval_interval",
+    "best_metric",
+)
 
 
 def describe(

@@ -112,7 +112,9 @@ class Trainer:
 
     def _check(self, model: Model, strategy: CollateStrategy, has_dev: bool) -> None:
         if not isinstance(strategy, CollateStrategy) or strategy.tokenizer.form != model.tokenizer.form:
-            raise FlagpromptError("collate_fn must be a strategy for this model: collate_strategy(task, model.tokenizer)")
+            raise FlagpromptError(
+                "collate_fn must be a strategy for this model: collate_strategy(task, model.tokenizer)"
+            )
         figures = [*strategy.task.metric_names, *self.metrics, "loss", "last"]
         if self.options.best_metric is not None:
             if self.options.best_metric not in figures:
@@ -121,7 +123,11 @@ class Trainer:
                 raise FlagpromptError("best_metric needs dev rows to be measured on")
 
     def _usual_objective(self, records: Batch) -> Objective:
-        return LabelLoss.balanced(records.records) if self.options.balance and records.kind == "single-label" else LabelLoss()
+        return (
+            LabelLoss.balanced(records.records)
+            if self.options.balance and records.kind == "single-label"
+            else LabelLoss()
+        )
 
 
 def _announce(model: Model, records: Batch, schedule: Schedule, hardware: Hardware) -> None:

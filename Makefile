@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Where torch comes from. On a machine with no GPU, https://download.pytorch.org/whl/cpu saves gigabytes.
+TORCH_INDEX ?=
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: setup demo test test-slow lint
+
+setup: $(INSTALLED)
+
+$(INSTALLED): setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/flagprompt train --task examples/tickets/task.toml --train examples/tickets/train.csv \
+		--method finetune --out runs/demo --overwrite
+	$(BIN)/flagprompt evaluate --run runs/demo --data examples/tickets/test.csv
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,43 @@
+"""What the benchmarks share."""
+
+import argparse
+import platform
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+from flagprompt.models.hardware import has_bf16
+
+
+def parser(description):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--data", type=Path, required=True, help="a folder with superglue/ and glue/ in it")
+    return arguments
+
+
+def print_machine():
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.processor())
+    bf16 = "with" if has_bf16(torch.device("cpu")) else "without"
+    print(f"{name}, {torch.get_num_threads()} threads, {bf16} bf16;", end=" ")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
+
+
+def seconds(work, repeats=1):
+    """The best of several timings."""
+    timings = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        timings.append(time.perf_counter() - start)
+    return min(timings)
+
+
+def report(name, value, target=None, is_met=None):
+    verdict = (
+        ""
+        if target is None
+        else f"  (target {target}: {'not judged' if is_met is None else 'met' if is_met else 'MISSED'})"
+    )
+    print(f"{name:<58}{value}{verdict}", flush=True)

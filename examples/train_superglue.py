@@ -1,0 +1,41 @@
+"""Fine-tune a model through a cloze on a SuperGLUE or GLUE task.
+
+python examples/train_superglue.py --task qqp --train datasets/QQP/train.tsv --dev datasets/QQP/dev.tsv
+"""
+
+import argparse
+
+from flagprompt import ClozeModel, Trainer, collate_strategy, load_task
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--task", default="qqp")
+parser.add_argument("--train", required=True)
+parser.add_argument("--dev")
+parser.add_argument("--model", default="FacebookAI/roberta-base")
+parser.add_argument("--out", default="run")
+parser.add_argument("--pattern", type=int, default=0)
+parser.add_argument("--epochs", type=float, default=2)
+parser.add_argument("--batch-size", type=int, default=1)
+parser.add_argument("--precision", default="auto")
+parser.add_argument("--checkpoint-activations", action="store_true")
+parser.add_argument("--resume", action="store_true")
+arguments = parser.parse_args()
+
+task = load_task(arguments.task)
+model = ClozeModel.from_pretrained(arguments.model)  # model.tokenizer is its TokenizerAdapter
+trainer = Trainer(
+    epochs=arguments.epochs,
+    batch_size=arguments.batch_size,
+    precision=arguments.precision,
+    checkpoint_activations=arguments.checkpoint_activations,
+    eval_interval=1000,
+    log_interval=1,
+    save_dir=arguments.out,
+    resume=arguments.resume,
+)
+trainer.train(
+    model,
+    train_dataset=task.read(arguments.train),
+    valid_dataset=task.read(arguments.dev) if arguments.dev else None,
+    collate_fn=collate_strategy(task, model.tokenizer, pattern=arguments.pattern),
+)

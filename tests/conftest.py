@@ -1,0 +1,79 @@
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+
+import tiny as tiny_models
+from flagprompt.cli import main
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# Tiny models run faster on one thread.
+torch.set_num_threads(1)
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("bert")` is the folder of a small random model."""
+
+    @cache
+    def folder(name, dropout=True):
+        return tiny_models.build(name, tmp_path_factory.mktemp("model"), dropout)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not DATA.is_dir():
+        pytest.skip("the benchmarks' files are not beside the checkout")
+    return DATA
+
+
+@pytest.fixture
+def all_threads():
+    torch.set_num_threads(torch.get_num_interop_threads())
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, content, encoding="utf-8"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+        return path
+
+    return write_file
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if any weights are loaded."""
+    monkeypatch.setattr("flagprompt.models.base.Model.materialize", lambda *_, **__: pytest.fail("weights were loaded"))
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, caplog):
+    """Runs a command in this process. Unless `fails`, it must succeed."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        caplog.clear()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert bool(stop.value.code) == fails, err
+        return Result(stop.value.code, out, "\n".join([*caplog.messages, err]))
+
+    return run
