@@ -54,5 +54,5 @@ def _flag(spec: Field[Any]) -> inspect.Parameter:
         kind, default = list[get_args(kind)[0]] | None, None  # type: ignore[misc]
     # A switch that is off by default needs no --no- form.
     names = [f"--{spec.name.replace('_', '-')}"] if default is False else []
-    annotation = Annotated[kind, typer.Option(*names, help=spec.metadata["help"], show_default=bool(default))]  # type: ignore[valid-type]
+    annotation = Annotated[kind, typer.Option(*names, help=spec.metadata["help"], show_default=bool(default))]
     return inspect.Parameter(spec.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

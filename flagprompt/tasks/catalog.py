@@ -30,7 +30,7 @@ def load_task(task: str | Path | Task) -> Task:
         try:
             return msgspec.convert(_with_parent({"name": path.stem, **tomllib.loads(read_text(path))}), Task)
         except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
-            raise FlagpromptError(str(error).replace("Object ", "the file ").replace("`$.", "`")) from None
+            raise FlagpromptError(str(error).replace("`$.", "`")) from None
 
 
 def _builtin_definition(name: str) -> dict[str, Any]:

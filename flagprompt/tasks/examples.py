@@ -1,7 +1,9 @@
 """The rows that go in and the predictions that come out."""
 
 import json
+import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -16,7 +18,7 @@ def as_text(value: Any) -> str:
     """A cell or a label as a file would spell it."""
     if isinstance(value, str):
         return value
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is how pandas writes a blank
         return ""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
@@ -25,7 +27,7 @@ def as_text(value: Any) -> str:
 
 def label_key(value: Any) -> str:
     """What all spellings of a label share: `Positive` and `positive `, or `1` and `1.0`."""
-    key = " ".join(as_text(value).split()).casefold()
+    key = " ".join(unicodedata.normalize("NFKC", as_text(value)).split()).casefold()
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", key)) else key
 
 

@@ -74,7 +74,7 @@ def _correlation(name: str) -> Callable[[_Predicted, _Examples, _Labels], float]
 _REGRESSION = {"pearson": _correlation("pearsonr"), "spearman": _correlation("spearmanr")}
 _ANY_ANSWERS = {"accuracy": _accuracy, "f1": _f1, "em": _exact_match}
 _FIXED_LABELS = {**_ANY_ANSWERS, "f1a": _f1, "macro_f1": _mean_f1, "mcc": _matthews, "gender_parity": _gender_parity}
-_ALL: dict[str, Callable[[_Predicted, _Examples, _Labels], float]] = {**_REGRESSION, **_FIXED_LABELS}  # type: ignore[dict-item]
+_ALL: dict[str, Callable[[_Predicted, _Examples, _Labels], float]] = {**_REGRESSION, **_FIXED_LABELS}
 
 
 def check_metric(name: str, kind: str, labels: _Labels) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flagprompt.errors import FlagpromptError, unknown
-from flagprompt.tasks.examples import Choice, label_key
+from flagprompt.tasks.examples import Choice, as_text, label_key
 from flagprompt.tasks.mentions import find_span, mention, other_mentions
 from flagprompt.tasks.pattern import drop_punctuation, lower_first
 
@@ -33,11 +33,11 @@ def _copa(row: Row) -> Iterator[Derived]:
     question = label_key(row["question"])
     if question not in connectives:
         raise unknown("question", row["question"], connectives)
-    first, second = (lower_first(drop_punctuation(row[name].strip())) for name in ("choice1", "choice2"))
+    first, second = (lower_first(drop_punctuation(as_text(row[name]).strip())) for name in ("choice1", "choice2"))
     fields = {
         "premise": row["premise"],
         "question": question,
-        "lead_in": drop_punctuation(row["premise"]) + connectives[question],
+        "lead_in": drop_punctuation(as_text(row["premise"])) + connectives[question],
         "choice1": first,
         "choice2": second,
     }
@@ -49,7 +49,7 @@ def _multirc(row: Row) -> Iterator[Derived]:
     for question in passage["questions"]:
         for answer in question["answers"]:
             yield Derived(
-                {"passage": passage["text"], "question": question["question"], "answer": str(answer["text"])},
+                {"passage": passage["text"], "question": question["question"], "answer": answer["text"]},
                 answer.get("label"),
                 group=f"{row.get('idx')} {question.get('idx')} {question['question']}",
                 id={"passage": row.get("idx"), "question": question.get("idx"), "answer": answer.get("idx")},

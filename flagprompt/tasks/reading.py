@@ -36,6 +36,9 @@ def read_dataset(task: Task, path: Path, options: FileOptions, strict: bool) -> 
         with located(f"{path}, {place}"):
             examples += _examples(task, _values(cells, columns, required), cells, f"{path}, {place}")
 
+    for name in task.fields:
+        if not any(example.fields[name].strip() for example in examples):
+            log.warning("%s: %s is empty in every row", path, name)
     found = "; ".join(f"{name} from {' + '.join(map(repr, names))}" for name, names in columns.items())
     dataset = Dataset(examples, str(path), f"{table.format}; {found}", table.malformed)
     if strict:
@@ -107,7 +110,7 @@ def _values(cells: Mapping[str, Any], columns: dict[str, list[str]], required: S
 
 
 def _examples(task: Task, values: dict[str, Any], cells: Mapping[str, Any], place: str) -> Iterator[Example]:
-    for derived in _derive(task, values):
+    for derived in _derive(task, {**cells, **values} if task.reader else values):
         if task.kind == "choice" and not derived.choices:
             raise FlagpromptError("the row has no answers to choose from")
         fields = {name: _field_text(name, derived.fields[name]) for name in task.fields}

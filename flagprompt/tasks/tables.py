@@ -112,7 +112,7 @@ def _read_workbook(path: Path, is_header: IsHeader, layout: Sequence[str], sheet
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        with CalamineWorkbook.from_path(path) as workbook:
+        with CalamineWorkbook.from_path(path, load_merged_cells=False) as workbook:
             if sheet is not None and sheet not in workbook.sheet_names:
                 raise unknown("sheet", sheet, workbook.sheet_names)
             grids = {

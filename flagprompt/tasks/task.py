@@ -148,12 +148,12 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     def _parse_number(self, cell: Any) -> float:
         assert self.range is not None
         lowest, highest = self.range
-        text = as_text(cell).strip()
+        text = label_key(cell)
         try:
             # Below 1,000 a comma can only be a decimal comma.
             value = float(text.replace(",", ".") if max(abs(lowest), abs(highest)) < 1000 else text)
         except ValueError:
             value = math.nan
         if not lowest <= value <= highest:
-            raise FlagpromptError(f"the label {text!r} is not a number from {lowest:g} to {highest:g}")
+            raise FlagpromptError(f"the label {as_text(cell)!r} is not a number from {lowest:g} to {highest:g}")
         return value
