@@ -1,6 +1,9 @@
 """Fine-tune a model through a cloze on a SuperGLUE or GLUE task.
 
 python examples/train_superglue.py --task qqp --train datasets/QQP/train.tsv --dev datasets/QQP/dev.tsv
+
+deepspeed --num_gpus 2 examples/train_superglue.py --task qqp --train datasets/QQP/train.tsv \\
+    --model THUDM/glm-10b --precision fp16 --model-parallel-size 2 --deepspeed-config deepspeed.json
 """
 
 import argparse
@@ -19,6 +22,9 @@ parser.add_argument("--batch-size", type=int, default=1)
 parser.add_argument("--precision", default="auto")
 parser.add_argument("--checkpoint-activations", action="store_true")
 parser.add_argument("--resume", action="store_true")
+parser.add_argument("--model-parallel-size", type=int)
+parser.add_argument("--deepspeed-config")
+parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
 arguments = parser.parse_args()
 
 task = load_task(arguments.task)
@@ -32,6 +38,8 @@ trainer = Trainer(
     log_interval=1,
     save_dir=arguments.out,
     resume=arguments.resume,
+    model_parallel_size=arguments.model_parallel_size,
+    deepspeed_config=arguments.deepspeed_config,
 )
 trainer.train(
     model,

@@ -1,7 +1,8 @@
 """Every option, declared once. The command line builds its flags from these classes."""
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -14,7 +15,7 @@ FormName = Literal["auto", "cloze", "instruction"]
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
-    """Rules: `above`, `least` and `most` bound a number; `flag=False` keeps an option off the command line."""
+    """Rules: `above`, `least` and `most` bound a number; `flag` is its type on the command line, or False for none."""
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -72,13 +73,20 @@ class ScoringOptions(Options):
     precision: Precision = option("auto", "auto is bf16 where the hardware has it, else fp32.")
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto is CUDA where there is one.")
     batch_size: int | None = option(None, "Most rows in a batch. Default: set by their lengths.", least=1)
+    model_parallel_size: int | None = option(None, "Ranks that share one copy of the model. Default: 1.", least=1)
+    deepspeed_config: str | Path | Mapping[str, Any] | None = option(
+        None, "A DeepSpeed config, for ZeRO and offloading. Default: ZeRO stage 1.", flag=Path | None
+    )
+    rank_timeout: float = option(1800.0, "Seconds that a rank waits for the others before the job fails.", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(ScoringOptions):
     """How the model is trained."""
 
-    batch_size: int | None = option(None, "Rows in an optimizer step. Default: 8, or 32 from 2,000 rows.", least=1)
+    batch_size: int | None = option(
+        None, "Rows in an optimizer step, over all ranks. Default: 8, or 32 from 2,000 rows.", least=1
+    )
     micro_batch_size: int | None = option(
         None, "Most rows in a forward pass; gradients accumulate to the batch. Default: set by lengths.", least=1
     )
@@ -86,8 +94,10 @@ class TrainingOptions(ScoringOptions):
     epochs: float | None = option(None, "Passes over the training rows, in place of steps.", above=0)
     lr: float | None = option(None, "Peak learning rate. Default: set by the kind of model.", above=0)
     warmup: float = option(0.1, "Share of the steps in which the rate rises; it then falls to 0.", least=0, most=1)
-    weight_decay: float = option(0.01, "AdamW's decay, for matrices only.", least=0)
-    max_grad_norm: float = option(1.0, "Gradients are clipped to this norm; 0 turns that off.", least=0)
+    weight_decay: float | None = option(None, "AdamW's decay, for matrices only. Default: 0.01.", least=0)
+    adam_betas: tuple[float, float] | None = option(None, "AdamW's betas. Default: 0.9 0.999.")
+    adam_epsilon: float | None = option(None, "AdamW's epsilon. Default: 1e-8.", above=0)
+    max_grad_norm: float | None = option(None, "Gradients are clipped to this norm, or not if 0. Default: 1.", least=0)
     balance: bool = option(True, "Weigh up the rows of rare labels.")
     drop_last: bool = option(False, "Leave out each epoch's short last batch.")
     checkpoint_activations: bool = option(False, "Recompute activations in the backward pass, to save memory.")
@@ -107,3 +117,9 @@ class TrainingOptions(ScoringOptions):
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise FlagpromptError("give steps or epochs, not both")
+        if self.adam_betas is not None and [0 <= beta < 1 for beta in self.adam_betas] != [True, True]:
+            raise FlagpromptError(f"adam_betas must be two numbers from 0 up to 1, not {self.adam_betas}")
+
+    def for_scoring(self) -> ScoringOptions:
+        shared: dict[str, Any] = {spec.name: getattr(self, spec.name) for spec in fields(ScoringOptions)}
+        return replace(ScoringOptions(**shared), batch_size=self.micro_batch_size)

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from flagprompt.launch import is_main_rank
+
 
 class _DefaultHandler(logging.Handler):
     """Prints messages unless the program has set up logging of its own."""
@@ -18,12 +20,13 @@ class _DefaultHandler(logging.Handler):
 log = logging.getLogger("flagprompt")
 log.setLevel(logging.INFO)
 log.addHandler(_DefaultHandler())
+log.addFilter(lambda record: is_main_rank())
 
 
 @contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Show a bar with the time left, on a terminal only. Yields the function that advances it."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr.isatty() and is_main_rank()):
         yield lambda amount: None
         return
 

@@ -14,22 +14,31 @@ _PARTIAL = ".flagprompt-partial-"
 def atomic(destination: Path) -> Iterator[Path]:
     """Yield a path at which to write a file or a folder. It becomes `destination` once it is safely on disk."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = destination.with_name(f"{_PARTIAL}{uuid.uuid4().hex}{destination.suffix}")
+    partial = destination.with_name(scratch_name() + destination.suffix)
     try:
         yield partial
         for path in [partial, *partial.rglob("*")]:
             if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
+                flush(path)
         partial.replace(destination)
     finally:
         _delete(partial)
 
 
+def flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def scratch_name() -> str:
+    """A new name that `sweep` knows for its own."""
+    return f"{_PARTIAL}{uuid.uuid4().hex}"
+
+
 def discard(path: Path) -> None:
     """Delete a folder so that a kill leaves it whole or gone, never half there."""
     if path.exists():
-        _delete(path.replace(path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}")))
+        _delete(path.replace(path.with_name(scratch_name())))
 
 
 def sweep(folder: Path) -> None:

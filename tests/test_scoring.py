@@ -19,7 +19,7 @@ from samples import MULTI, SINGLE, TEXTS, choice_rows, choice_task, probabilitie
 RAW, FP32 = PromptOptions(calibrate=False), ScoringOptions(precision="fp32")
 
 
-@pytest.mark.parametrize("name", ["roberta", "gpt2", "mistral", "t5"])
+@pytest.mark.parametrize("name", ["roberta", "gpt2", "mistral", "t5", "glm"])
 def test_scores_depend_on_neither_order_nor_batch_size(tiny, name):
     model = ClozeModel.from_pretrained(tiny(name))
     for task, rows in [

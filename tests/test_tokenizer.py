@@ -26,6 +26,7 @@ KINDS = [
     "chat",
     "t5",
     "flan",
+    "glm",
     "bert-gpt2-tokenizer",
     "bert-bare",
     "llama-bare",
@@ -59,7 +60,7 @@ def test_an_unknown_command_is_not_a_key_error():
         TokenizerAdapter(tiny_models.gpt2_bpe()).get_command("MASKK")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert-gpt2-tokenizer"])
+@pytest.mark.parametrize("name", ["gpt2", "glm", "bert-gpt2-tokenizer"])
 def test_qqp_trains_with_a_gpt2_style_tokenizer(tiny, write, name):
     """Elsewhere this ends in KeyError: 'MASK'."""
     task, model = load_task("qqp"), ClozeModel.from_pretrained(tiny(name))

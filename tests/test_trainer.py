@@ -57,7 +57,7 @@ class Interrupted(LabelLoss):
         return loss * self.offset.sum(), count
 
 
-@pytest.mark.parametrize("name", ["roberta", "gpt2", "t5", "flan"])
+@pytest.mark.parametrize("name", ["roberta", "gpt2", "t5", "flan", "glm"])
 @pytest.mark.parametrize(
     ("task", "rows"),
     [(sentiment(), reviews()), (sentiment(verbalizer=MULTI), reviews()), (choice_task(), choice_rows())],
@@ -111,7 +111,7 @@ def test_accumulation_changes_nothing(train):
     assert probabilities(whole, choice_rows()) == pytest.approx(probabilities(split, choice_rows()), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["bert", "albert", "gpt2", "t5"])
+@pytest.mark.parametrize("name", ["bert", "albert", "gpt2", "t5", "glm"])
 def test_activation_checkpointing_keeps_less_and_learns_the_same(train, name):
     def run(enabled):
         kept = []
@@ -256,7 +256,7 @@ def test_resuming_gives_the_unbroken_run(train, tmp_path):
 def test_a_damaged_checkpoint_is_an_error(train, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(objective=Interrupted(3), save_dir=tmp_path, save_interval=1)
-    (tmp_path / "checkpoints/step-00000003/weights.safetensors").write_bytes(b"half")
+    next(tmp_path.glob("checkpoints/step-00000003/*.safetensors")).write_bytes(b"half")
     with pytest.raises(FlagpromptError, match="step-00000003 is damaged"):
         train(objective=Interrupted(), save_dir=tmp_path, resume=True)
 

@@ -1,6 +1,7 @@
 """Small tokenizers of each kind and small random models of each family, made with no network."""
 
 import io
+import json
 import string
 
 import sentencepiece
@@ -135,6 +136,7 @@ SPECS = {
     "llama": (CAUSAL, "llama", llama_unigram, _BERT | {"num_key_value_heads": 2}),
     "mistral": (CAUSAL, "mistral", llama_unigram, _BERT | {"num_key_value_heads": 2, "sliding_window": 12}),
     "qwen2": (CAUSAL, "qwen2", gpt2_bpe, _BERT | {"num_key_value_heads": 2}),
+    "qwen3": (CAUSAL, "qwen3", gpt2_bpe, _BERT | {"num_key_value_heads": 2, "head_dim": 8}),
     "chat": (CAUSAL, "llama", chat_bpe, _BERT),
     "t5": (SEQ2SEQ, "t5", t5_unigram, _T5),
     "flan": (SEQ2SEQ, "t5", t5_unigram, _T5 | {"feed_forward_proj": "gated-gelu", "n_positions": 512}),
@@ -150,7 +152,35 @@ SPECS = {
 }
 
 
+def build_glm(folder, dropout=True, width=32, layers=2, prefix=""):
+    """A checkpoint in the published format: half-precision tensors in a `.bin` file, and no tokenizer.json."""
+    backend = _byte_bpe(["<|endoftext|>"])
+    backend.model.save(str(folder))
+    added = ["<|startofpiece|>", "<|endofpiece|>", "[CLS]", "[MASK]"]
+    size = backend.get_vocab_size()
+    (folder / "added_tokens.json").write_text(json.dumps({token: size + n for n, token in enumerate(added)}))
+    config = {"model_type": "glm", "block_position_encoding": True, "torch_dtype": "float32", "vocab_size": size + 9}
+    config |= {"num_layers": layers, "hidden_size": width, "num_attention_heads": 4, "max_sequence_length": 512}
+    config |= {f"{part}_dropout_prob": 0.1 * dropout for part in ("embedding", "attention", "output")}
+    (folder / "config.json").write_text(json.dumps(config))
+
+    shapes = {"word_embeddings.weight": (size + 9, width)}
+    shapes |= {f"transformer.{table}_embeddings.weight": (513, width) for table in ("position", "block_position")}
+    parts = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    parts |= {"attention.query_key_value": (3 * width, width), "attention.dense": (width, width)}
+    parts |= {"mlp.dense_h_to_4h": (4 * width, width), "mlp.dense_4h_to_h": (width, 4 * width)}
+    modules = {f"layers.{n}.{name}": shape for n in range(layers) for name, shape in parts.items()}
+    for name, shape in (modules | {"final_layernorm": (width,)}).items():
+        shapes |= {f"transformer.{name}.weight": shape, f"transformer.{name}.bias": shape[:1]}
+    torch.manual_seed(0)
+    tensors = {prefix + name: (0.15 * torch.randn(shape) + ("norm.w" in name)).half() for name, shape in shapes.items()}
+    torch.save(tensors | {"out_proj.weight": torch.zeros(2, width).half()}, folder / "pytorch_model.bin")
+    return folder
+
+
 def build(name, folder, dropout=True):
+    if name == "glm":
+        return build_glm(folder, dropout)
     auto_class, model_type, make_tokenizer, settings = SPECS[name]
     tokenizer = make_tokenizer()
     if isinstance(tokenizer, bytes):

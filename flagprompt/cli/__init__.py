@@ -1,7 +1,9 @@
 """Thin commands over the Python interface. Each imports torch only once it needs it."""
 
+import io
 import os
 import sys
+from contextlib import redirect_stdout
 
 import typer
 
@@ -9,6 +11,7 @@ from flagprompt import __version__
 from flagprompt.cli import scoring, show, tasks, train
 from flagprompt.cli.flags import with_option_groups
 from flagprompt.errors import FlagpromptError
+from flagprompt.launch import current_launch, is_main_rank
 
 # Plain help text: loading rich would double the time that --help takes.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -25,17 +28,23 @@ def _print_version(is_asked: bool) -> None:
 @app.callback()
 def _root(
     version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+    local_rank: int = typer.Option(0, "--local_rank", hidden=True),  # the deepspeed launcher adds it
 ) -> None:
     """Few-shot text classification with cloze prompts."""
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    launch = current_launch()
     try:
-        app(arguments, prog_name="flagprompt")
+        with redirect_stdout(sys.stdout if is_main_rank() else io.StringIO()):
+            app(arguments, prog_name="flagprompt")
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted. Python would complain again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (FlagpromptError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        # Any rank may be the only one to meet an error, so each reports its own.
+        print(f"error{f' on rank {launch.rank}' if launch and launch.rank else ''}: {error}", file=sys.stderr)
         sys.exit(1)

@@ -30,7 +30,8 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         if isinstance(parameter.annotation, type) and issubclass(parameter.annotation, Options)
     }
     flags = {
-        name: [spec for spec in fields(group) if spec.metadata.get("flag", True)] for name, group in groups.items()
+        name: [spec for spec in fields(group) if spec.metadata.get("flag") is not False]
+        for name, group in groups.items()
     }
 
     @wraps(command)
@@ -48,7 +49,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(spec: Field[Any]) -> inspect.Parameter:
-    kind: Any = spec.type
+    kind: Any = spec.metadata.get("flag", spec.type)
     default = spec.default
     if get_origin(kind) is tuple:
         kind, default = list[get_args(kind)[0]] | None, None  # type: ignore[misc]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections import deque
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +13,7 @@ import typer
 
 from flagprompt.cli.flags import DataFile, ModelName, OptionalTaskName, UnlabeledFile
 from flagprompt.errors import FlagpromptError
+from flagprompt.launch import is_main_rank
 from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions
 from flagprompt.reporting import counted, log
 from flagprompt.tasks import Dataset, Example, Task, load_task
@@ -70,7 +72,9 @@ def predict(
     if out is not None:
         check_destination(out, data)
     examples, predictor = _Request(data, run, task_name, model, unlabeled, files, prompt, options).open()
-    if out is None:
+    if not is_main_rank():
+        deque(predictor.stream(examples), maxlen=0)  # this rank does its share, and rank 0 writes
+    elif out is None:
         sys.stdout.writelines(json_lines(examples, predictor.stream(examples)))
     else:
         write_predictions(out, examples, predictor.stream(examples))

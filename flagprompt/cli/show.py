@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from flagprompt.cli.flags import DataFile, ModelName, TaskName
-from flagprompt.errors import listing
+from flagprompt.errors import FlagpromptError, listing
+from flagprompt.launch import current_launch
 from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions
 from flagprompt.reporting import counted
 from flagprompt.tasks import Dataset, Example, Task, load_task
@@ -32,6 +33,8 @@ def show(
     options: ScoringOptions,
 ) -> None:
     """Show how a file is read, what the model sees, and its own words for the blank."""
+    if current_launch() is not None:
+        raise FlagpromptError("show runs in one process, without a launcher")
     task = load_task(task_name)
     examples = task.read(data, files)
     _show_file(task, examples)
@@ -65,7 +68,8 @@ def _show_row(predictor: ModelPredictor, example: Example) -> None:
     import torch
 
     tokenizer, batch = predictor.strategy.tokenizer, predictor.strategy([example])
-    [record], [prediction] = batch.records, predictor.predict([example])
+    [record] = batch.records
+    prediction = next(predictor.stream([example]))
     with torch.no_grad():
         top = predictor.model(batch, logits_at=[(0, 0)]).logits[0].softmax(-1).topk(_TOP_WORDS)
     words = [

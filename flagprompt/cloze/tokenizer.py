@@ -41,6 +41,7 @@ class InputForm:
     has_segments: bool = False  # {sep} is the tokenizer's separator, and not just a space
     left_to_right: bool = False
     instruction: bool = False  # the model is asked about the cloze, and replies with the answer
+    encodes_apart: bool = False  # each side of the blank, and each answer, is tokenized as a text of its own
     limit: int | None = None
 
 
@@ -56,7 +57,7 @@ class TokenizerAdapter:
         self.frame = self._build_frame()
         self.limit = min(filter(None, [self.form.limit, self.vocabulary.limit]), default=None)
         broken, spaced = self.vocabulary.encode(["a\nb", "a b"])
-        self.keeps_line_breaks = broken != spaced
+        self.keeps_line_breaks = broken != spaced and not self.form.encodes_apart
 
     @classmethod
     def from_pretrained(cls, name: str | Path, form: InputForm | None = None) -> Self:
@@ -105,7 +106,9 @@ class TokenizerAdapter:
         A text that `continues` is encoded as it stands in mid-sentence, without the space that SentencePiece and
         some BPE tokenizers put in front of a text.
         """
-        encoded = self._encode_in_place(texts, continues or [False] * len(texts))
+        if continues is None or self.form.encodes_apart:
+            continues = [False] * len(texts)
+        encoded = self._encode_in_place(texts, continues)
         reserved = self.vocabulary.reserved
         return [ids if reserved.isdisjoint(ids) else self._spelt_out(ids) for ids in encoded]
 

@@ -1,19 +1,20 @@
 """What every model shares: weights that load late, onto chosen hardware, and that can be saved."""
 
-import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.errors import FlagpromptError, located
-from flagprompt.hub import Source, weight_files
+from flagprompt.hub import Source
+from flagprompt.models.families import find_family
 from flagprompt.models.family import Family
 from flagprompt.models.hardware import Hardware
 from flagprompt.models.layout import Shape
@@ -33,18 +34,23 @@ class ClozeOutput:
         return cls(scores.masked_fill(~valid, -torch.inf), valid, **extras)
 
 
+class Placement(Protocol):
+    """Weights that are spread over ranks. Each pass through the network goes by way of `run`."""
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor: ...
+
+
 class Model(nn.Module, ABC):
     """No weights are read until something needs them, so that bad input fails first and an engine can shard them."""
-
-    kind: ClassVar[str]
 
     def __init__(self, source: Source, family: Family, tokenizer: TokenizerAdapter) -> None:
         super().__init__()
         self.source, self.family, self.tokenizer = source, family, tokenizer
         self.hardware = Hardware(torch.device("cpu"), "fp32")
         self.trained_as: str | None = None  # names the training that changed the weights since they were read
+        self.placement: Placement | None = None
         self._network: Any = None
-        self._is_narrowed = False
+        self._is_whole = True  # False if what is in memory is a shard, or has lost digits
         self.eval()
 
     @abstractmethod
@@ -68,20 +74,54 @@ class Model(nn.Module, ABC):
     def identity(self) -> str:
         return self.trained_as or fingerprint(self.source.folder)
 
+    def read_network(self) -> Any:
+        """A new network whose weights are mapped from the files, as stored. They take no memory until they change."""
+        with located(self.source.name), torch.inference_mode(False):
+            return self._load().train(self.training)
+
+    def whole_network(self) -> Any:
+        """The network in memory if there is a whole one, else one from the files."""
+        return self._network if self._network is not None and self._is_whole else self.read_network()
+
     def materialize(self, hardware: Hardware, trainable: bool = False) -> None:
         """Put the weights on a device. Those read only for scoring are kept in its precision."""
-        if self._is_narrowed and (trainable or hardware.precision != self.hardware.precision):
-            self._network, self._is_narrowed = None, False
-        if self._network is None:
-            with located(self.source.name), torch.inference_mode(False):
-                self._network = self._load().train(self.training)
-                self._is_narrowed = not trainable and hardware.precision != "fp32"
-                if self._is_narrowed:
-                    _narrow(self._network, hardware.dtype)
-                self._network.to(hardware.device)
-        elif hardware.device != self.hardware.device:
-            self._network.to(hardware.device)
-        self.hardware = hardware
+        is_usable = self._is_whole or not (trainable or self.placement)
+        if self._network is not None and is_usable and hardware == self.hardware:
+            return
+        network = self.whole_network()
+        is_narrow = network is not self._network and not trainable and hardware.precision != "fp32"
+        hardware.place(network, is_narrow)
+        self.hold(network, hardware, is_whole=not is_narrow)
+
+    def hold(self, network: Any, hardware: Hardware, is_whole: bool, placement: Placement | None = None) -> None:
+        """With a network of None, the weights are read again when they are next needed."""
+        self._network, self.hardware, self._is_whole, self.placement = network, hardware, is_whole, placement
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if not self.training:
+            yield
+            return
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train()
+
+    def move_to(self, folder: Path) -> None:
+        """Read from a folder that `save` wrote, from now on."""
+        self.source, self.family = self.source._replace(revision=None, folder=folder.resolve()), find_family(folder)
+
+    def save(self, folder: Path) -> None:
+        """Write a folder that transformers can load too."""
+        with quietly():
+            self.whole_network().save_pretrained(folder)
+        self.tokenizer.vocabulary.save(folder)
+
+    def _run(self, work: Callable[[], Tensor]) -> Tensor:
+        """One pass through the network."""
+        with self.hardware.autocast():
+            return work() if self.placement is None else self.placement.run(work)
 
     def _fit_embeddings(self, network: Any) -> None:
         """Give the adapter's added tokens a row each."""
@@ -95,25 +135,3 @@ class Model(nn.Module, ABC):
                 # The mean, not a random draw, so that every load gives the same model.
                 for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
                     layer.weight[rows:] = layer.weight[:rows].mean(0)
-
-    def save(self, folder: Path) -> None:
-        """Write a folder that transformers can load too."""
-        folder.mkdir(parents=True, exist_ok=True)
-        files = weight_files(self.source.folder)
-        if self._is_narrowed and files and files[0].suffix == ".safetensors":
-            # What is in memory has lost digits; the files have not.
-            for file in [*files, *self.source.folder.glob("model*.json"), self.source.folder / "config.json"]:
-                shutil.copyfile(file, folder / file.name)
-        else:
-            self.materialize(self.hardware, trainable=True)
-            with quietly():
-                self.network.save_pretrained(folder)
-        self.tokenizer.vocabulary.save(folder)
-
-
-def _narrow(network: Any, dtype: torch.dtype) -> None:
-    """Cast the layers' matrices once. Autocast would give the same numbers, but cast them on every call."""
-    output_layer = network.get_output_embeddings()
-    for module in network.modules():
-        if isinstance(module, nn.Linear | Conv1D) and module is not output_layer:
-            module.to(dtype)

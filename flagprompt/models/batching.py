@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from flagprompt.errors import FlagpromptError
+from flagprompt.launch import current_launch
 from flagprompt.models.layout import Shape
 from flagprompt.reporting import log
 
@@ -28,16 +29,18 @@ class Budget:
         rows = width = real = 0
         for index in sorted(range(len(shapes)), key=lambda index: -shapes[index].length):
             shape = shapes[index]
-            rows, real = rows + shape.rows, real + shape.rows * shape.length
+            rows, real = rows + shape.rows, real + shape.tokens
             is_full = rows * width > self.tokens or rows * width - real > self.padding
             if not batches or is_full or len(batches[-1]) == self.examples:
                 batches.append([])
-                rows, width, real = shape.rows, shape.length, shape.rows * shape.length
+                rows, width, real = shape.rows, shape.length, shape.tokens
             batches[-1].append(index)
         return batches
 
     def shrink(self, shapes: Sequence[Shape]) -> None:
         """Make room after a batch of these shapes ran out of memory."""
+        if current_launch() is not None:
+            raise out_of_memory_on_ranks()
         if len(shapes) == 1:
             raise FlagpromptError(
                 "a single row doesn't fit the device's memory; lower max_length, or when training, "
@@ -45,3 +48,11 @@ class Budget:
             )
         self.tokens = sum(shape.rows for shape in shapes) * max(shape.length for shape in shapes) // 2
         log.warning("out of memory; going on with batches of at most %d tokens", self.tokens)
+
+
+def out_of_memory_on_ranks() -> FlagpromptError:
+    """One rank can't split its batch and try again, because the others are waiting for it in mid-pass."""
+    return FlagpromptError(
+        "a batch doesn't fit the device's memory; lower micro_batch_size (batch_size when only scoring) or max_length, "
+        "or set checkpoint_activations"
+    )

@@ -1,5 +1,6 @@
 """Left-to-right models (GPT-2, Llama): the blank is only the place where the answer is scored."""
 
+from dataclasses import replace
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -10,12 +11,31 @@ from flagprompt.cloze.vocabularies import Vocabulary
 from flagprompt.models.family import Family
 from flagprompt.models.layout import Layout, Shape, text_inputs
 from flagprompt.models.packing import PACKED_TOKENS, PackedRow, pack, packed_shape, visibility
+from flagprompt.models.plans import TensorPlan
+
+_LLAMA_PLAN = TensorPlan(
+    columns=("[qkv]_proj", "(gate|up)_proj"),
+    rows=("o_proj", "down_proj"),
+    counts=("num_attention_heads", "num_key_value_heads", "intermediate_size"),
+)
+_PLANS = {
+    **dict.fromkeys(("llama", "mistral", "qwen2"), _LLAMA_PLAN),
+    "qwen3": replace(_LLAMA_PLAN, shared=("[qk]_norm",)),
+    "gpt2": TensorPlan(
+        columns=("c_fc",),
+        fused={"c_attn": 3},
+        rows=("c_proj",),
+        counts=("n_head", "n_inner"),
+        sizes=("split_size", "num_heads"),
+    ),
+}
 
 
 class Causal(Family):
     name = "causal"
     auto_class = "AutoModelForCausalLM"
-    plain_output_types = frozenset({"gpt2", "llama", "mistral", "qwen2", "qwen3", "gpt_neox"})
+    plans = _PLANS
+    plain_output_types = frozenset({*_PLANS, "gpt_neox"})
 
     @classmethod
     def recognises(cls, config: Any) -> bool:

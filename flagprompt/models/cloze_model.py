@@ -22,8 +22,6 @@ _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
 class ClozeModel(Model):
-    kind = "cloze"
-
     @classmethod
     def from_pretrained(
         cls,
@@ -111,8 +109,8 @@ class ClozeModel(Model):
             name: tensor.to(device, self.hardware.dtype if tensor.is_floating_point() else None)
             for name, tensor in layout.inputs.items()
         }
-        with self.hardware.autocast(), readout.reading(request):
-            logits = self.family.logits(network, inputs)
+        with readout.reading(request):
+            logits = self._run(lambda: self.family.logits(network, inputs))
         if request.states is None:
             logits, request.tokens = logits[request.slots[:, 0], request.slots[:, 1]].float(), None
         else:

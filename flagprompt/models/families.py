@@ -5,16 +5,17 @@ from pathlib import Path
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.causal import Causal
 from flagprompt.models.family import Family
+from flagprompt.models.glm import GLM
 from flagprompt.models.loading import load_config
 from flagprompt.models.masked import Masked
 from flagprompt.models.seq2seq import Seq2Seq
 
 # BART is also listed as masked and BERT as causal, so the order matters.
-FAMILIES: tuple[type[Family], ...] = (Seq2Seq, Masked, Causal)
+FAMILIES: tuple[type[Family], ...] = (GLM, Seq2Seq, Masked, Causal)
 
 
 def find_family(folder: Path) -> Family:
-    config = load_config(folder)
+    config = next(filter(None, (family.own_config(folder) for family in FAMILIES)), None) or load_config(folder)
     for family in FAMILIES:
         if family.recognises(config):
             return family(config)

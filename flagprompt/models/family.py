@@ -1,10 +1,11 @@
 """What a model family must say: its form of input, its network, and how a batch is laid out for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import transformers
 from torch import Tensor, nn
 
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
@@ -12,6 +13,7 @@ from flagprompt.cloze.vocabularies import Vocabulary, load_vocabulary
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.layout import Layout, Shape
 from flagprompt.models.loading import load_network
+from flagprompt.models.plans import TensorPlan
 from flagprompt.options import FormName
 
 # Their position ids start after the padding id, which takes rows from the table.
@@ -21,11 +23,18 @@ _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "m
 class Family(ABC):
     name: ClassVar[str]
     auto_class: ClassVar[str]
+    has_classifier: ClassVar[bool] = True  # whether transformers can put a classification head on it
+    plans: ClassVar[Mapping[str, TensorPlan]] = {}  # by model type
     # Model types whose logits are exactly their output layer's, so that it can compute only the rows that are needed.
     plain_output_types: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, config: Any) -> None:
         self.config = config
+
+    @classmethod
+    def own_config(cls, folder: Path) -> Any:
+        """The config of a checkpoint of this family that transformers would misread, else None."""
+        return None
 
     @classmethod
     @abstractmethod
@@ -43,15 +52,19 @@ class Family(ABC):
     def is_instruction_tuned(self, name: str, vocabulary: Vocabulary) -> bool:
         return False
 
+    def vocabulary(self, path: Path) -> Vocabulary:
+        return load_vocabulary(path)
+
     def tokenizer(self, name: str, path: Path, form: FormName) -> TokenizerAdapter:
-        vocabulary = load_vocabulary(path)
+        vocabulary = self.vocabulary(path)
         instruction = self.is_instruction_tuned(name, vocabulary) if form == "auto" else form == "instruction"
         return TokenizerAdapter(vocabulary, self.form(vocabulary, instruction))
 
     def load(self, folder: Path) -> nn.Module:
-        network, missing = load_network(self.auto_class, folder, self.config)
+        network, missing = load_network(self.network_class, folder, self.config)
         if missing:
-            is_head = not any(name.startswith(f"{network.base_model_prefix}.") for name in missing)
+            prefix = f"{network.base_model_prefix}."
+            is_head = network.base_model is not network and not any(name.startswith(prefix) for name in missing)
             lack = "it has no language-model head, so it can't fill a blank" if is_head else "its weights are partial"
             raise FlagpromptError(f"{lack} ({len(missing)} tensors are missing, such as {missing[0]})")
         return network
@@ -62,6 +75,25 @@ class Family(ABC):
     def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Callable[[Layout], Tensor]) -> Tensor | None:
         """Scores from several passes, if the PVP asks for such decoding. `run` gives a layout's terms' values."""
         return None
+
+    def tensor_plan(self, ranks: int) -> TensorPlan:
+        instead = "use ZeRO stage 3 (in the DeepSpeed config), which shards any model"
+        plan = self.plans.get(self.config.model_type)
+        if plan is None:
+            raise FlagpromptError(
+                f"models of the type {self.config.model_type} have no tensor-parallel plan; {instead}"
+            )
+        for key in plan.counts:
+            if (count := getattr(self.config, key) or 0) % ranks:
+                raise FlagpromptError(
+                    f"its {key}, {count}, doesn't divide among {ranks} ranks; "
+                    f"pick another model_parallel_size, or {instead}"
+                )
+        return plan
+
+    @property
+    def network_class(self) -> Any:
+        return getattr(transformers, self.auto_class)
 
     @property
     def learning_rate(self) -> float:

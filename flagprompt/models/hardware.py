@@ -1,12 +1,15 @@
 """Where a model runs, and in which precision."""
 
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from flagprompt.errors import FlagpromptError
+from flagprompt.launch import check_launch, current_launch
 from flagprompt.options import ScoringOptions
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,9 +22,10 @@ class Hardware:
 
     @classmethod
     def choose(cls, options: ScoringOptions) -> Self:
+        check_launch(options.model_parallel_size or 1, options.deepspeed_config is not None)
         device = _find_device(options.device)
         if options.precision == "fp16" and device.type == "cpu":
-            raise FlagpromptError("fp16 needs a GPU; on a CPU use the precision bf16, fp32 or auto")
+            raise FlagpromptError("fp16 needs a GPU; on a CPU, set the precision option to fp32 or bf16")
         if options.precision != "auto":
             return cls(device, options.precision)
         return cls(device, "bf16" if has_bf16(device) else "fp32")
@@ -29,6 +33,18 @@ class Hardware:
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
+
+    def place(self, network: Any, narrow: bool) -> None:
+        """Move a network here in fp32, but with its layers' matrices in this precision if `narrow`.
+
+        Autocast would give the same numbers from fp32 matrices, but cast them on every call.
+        """
+        output_layer = network.get_output_embeddings()
+        for module in network.modules():
+            is_matrix = isinstance(module, torch.nn.Linear | Conv1D) and module is not output_layer
+            dtype = self.dtype if narrow and is_matrix else torch.float32
+            for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+                tensor.data = tensor.data.to(self.device, dtype if tensor.is_floating_point() else None)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Matrix products run in the lower precision. Residual sums and norms stay in fp32."""
@@ -57,6 +73,12 @@ def _find_device(name: str) -> torch.device:
         return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if (launch := current_launch()) is not None and launch.size > 1:
+        if device.index is not None:
+            raise FlagpromptError(f"each rank takes its own device, so give {device.type}, not {name}")
+        # A scheduler may show each rank only its own GPU.
+        is_bound = count == 1 and "LOCAL_WORLD_SIZE" not in os.environ and "LOCAL_SIZE" not in os.environ
+        device = torch.device(device.type, 0 if is_bound else launch.local_rank)
     if (device.index or 0) >= count:
-        raise FlagpromptError(f"there is no device {name!r}: this machine has {count} of type {device.type}")
+        raise FlagpromptError(f"there is no device {str(device)!r}: this machine has {count} of type {device.type}")
     return torch.device(device.type, device.index or 0)

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers import AutoModelForSequenceClassification
 
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
-from flagprompt.cloze.vocabularies import load_vocabulary
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import fetch
 from flagprompt.models.base import ClozeOutput, Model
@@ -22,7 +22,6 @@ from flagprompt.tasks.examples import as_text
 class HeadModel(Model):
     """One output for each label. A choice task has one output, which scores each choice in a row of its own."""
 
-    kind = "head"
     _must_have_head = False
 
     @classmethod
@@ -34,7 +33,9 @@ class HeadModel(Model):
             source = fetch(name, revision)
             check_files(source.folder)
             family = find_family(source.folder)
-            vocabulary = load_vocabulary(source.folder)
+            if not family.has_classifier:
+                raise FlagpromptError(f"{family.name} models take no classification head; use the method finetune")
+            vocabulary = family.vocabulary(source.folder)
             cloze = family.form(vocabulary, instruction=False)
             form = InputForm(
                 feeds=tuple(command for command in cloze.feeds if command != "MASK"),
@@ -54,7 +55,7 @@ class HeadModel(Model):
 
     def _load(self) -> nn.Module:
         network: Any
-        network, missing = load_network("AutoModelForSequenceClassification", self.source.folder, self.family.config)
+        network, missing = load_network(AutoModelForSequenceClassification, self.source.folder, self.family.config)
         if not self._must_have_head:
             missing = [
                 name for name in missing if name.startswith(f"{network.base_model_prefix}.") and "pooler" not in name
@@ -72,10 +73,8 @@ class HeadModel(Model):
         rows = [row for record in batch.records for row in _rows(batch, record)]
         inputs = encoder_inputs(rows, self.tokenizer, self.family.config)
         network = self.network
-        with self.hardware.autocast():
-            scores = network(
-                **{name: tensor.to(self.hardware.device) for name, tensor in inputs.items()}
-            ).logits.float()
+        inputs = {name: tensor.to(self.hardware.device) for name, tensor in inputs.items()}
+        scores = self._run(lambda: network(**inputs).logits).float()
         if batch.kind == "choice":
             by_example = scores[:, 0].split([len(record.answers) for record in batch.records])
             scores = torch.nn.utils.rnn.pad_sequence(list(by_example), batch_first=True)

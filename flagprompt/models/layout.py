@@ -18,6 +18,10 @@ class Shape(NamedTuple):
     rows: int
     length: int
 
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
 
 class Term(NamedTuple):
     """One token's log-probability, as a part of one answer's score."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
@@ -60,14 +62,14 @@ def load_config(folder: Path) -> Any:
     return config
 
 
-def load_network(auto_class: str, folder: Path, config: Any) -> tuple[Any, list[str]]:
-    """The network in fp32, and the names of the tensors that the checkpoint didn't supply."""
+def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, list[str]]:
+    """The network, and the names of the tensors that the checkpoint didn't supply."""
     try:
         with quietly():
-            network, report = getattr(transformers, auto_class).from_pretrained(
+            network, report = network_class.from_pretrained(
                 folder,
                 config=config,
-                dtype=torch.float32,
+                dtype=_stored_dtype(folder),
                 trust_remote_code=False,
                 use_kernels=False,  # these would be code fetched from the hub
                 ignore_mismatched_sizes=True,
@@ -78,3 +80,9 @@ def load_network(auto_class: str, folder: Path, config: Any) -> tuple[Any, list[
     except Exception as error:  # safetensors, pickle and zip each raise their own
         raise FlagpromptError(f"its weights can't be loaded: {first_line(error)}") from None
     return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
+    """In this type the tensors are mapped from the files, and in any other they are copied. Configs misstate it."""
+    tensors = (tensor for file in weight_files(folder) for tensor in load_state_dict(file, "meta").values())
+    return reduce(torch.promote_types, {tensor.dtype for tensor in tensors if tensor.is_floating_point()})

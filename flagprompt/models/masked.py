@@ -12,14 +12,25 @@ from flagprompt.cloze.vocabularies import Vocabulary
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.family import Family
 from flagprompt.models.layout import Layout, Shape, Term, text_inputs
+from flagprompt.models.plans import TensorPlan
+
+_COUNTS = ("num_attention_heads", "intermediate_size")
+_BERT_PLAN = TensorPlan(
+    columns=(r"attention\.self\.(query|key|value)", r"intermediate\.dense"), rows=(r"output\.dense",), counts=_COUNTS
+)
+_PLANS = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert"), _BERT_PLAN),
+    "albert": TensorPlan(columns=("query|key|value", "ffn"), rows=(r"attention\.dense", "ffn_output"), counts=_COUNTS),
+    "distilbert": TensorPlan(columns=("[qkv]_lin", "lin1"), rows=("out_lin", "lin2"), counts=("n_heads", "hidden_dim")),
+    "modernbert": TensorPlan(columns=(), fused={"Wqkv": 3, "Wi": 2}, rows=("Wo",), counts=_COUNTS),
+}
 
 
 class Masked(Family):
     name = "masked"
     auto_class = "AutoModelForMaskedLM"
-    plain_output_types = frozenset(
-        {"bert", "roberta", "xlm-roberta", "camembert", "albert", "distilbert", "modernbert"}
-    )
+    plans = _PLANS
+    plain_output_types = frozenset(_PLANS)
 
     @classmethod
     def recognises(cls, config: Any) -> bool:

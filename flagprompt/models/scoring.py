@@ -21,10 +21,7 @@ def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable
     """Each record's label scores, in the records' order."""
     shapes = [model.shape(records, record) for record in records.records]
     results: dict[int, Scores] = {}
-    was_training = model.training
-    if was_training:
-        model.eval()
-    try:
+    with model.evaluating():
         while pending := [index for index in range(len(records)) if index not in results]:
             for group in budget.plan([shapes[index] for index in pending]):
                 indices = [pending[position] for position in group]
@@ -39,9 +36,6 @@ def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable
                 for index, row in zip(indices, scores, strict=True):
                     results[index] = row[: records.records[index].label_count]
                 advance(len(indices))
-    finally:
-        if was_training:
-            model.train()
     return [results[index] for index in range(len(records))]
 
 
@@ -50,7 +44,7 @@ def _answer_scores(model: Model, batch: Batch, budget: Budget) -> Tensor:
     record = batch.records[0]
     if len(batch) == 1 and not batch.single_token and len(record.answers) > 1:
         whole, least = model.shape(batch, record), model.shape(batch, replace(record, answers=record.answers[:1]))
-        if whole.rows > 1 and whole.rows * whole.length > max(budget.tokens, 2 * least.length):
+        if whole.rows > 1 and whole.tokens > max(budget.tokens, 2 * least.length):
             middle = len(record.answers) // 2
             halves = (replace(record, answers=part) for part in (record.answers[:middle], record.answers[middle:]))
             return torch.cat([_answer_scores(model, batch.of([half]), budget) for half in halves], dim=1)

@@ -13,11 +13,21 @@ from flagprompt.cloze.records import padded
 from flagprompt.cloze.vocabularies import Vocabulary
 from flagprompt.models.family import Family
 from flagprompt.models.layout import Layout, Shape, text_inputs
+from flagprompt.models.plans import TensorPlan
+
+# The position biases have a column for each head, so each rank takes those of its own heads.
+_T5_PLAN = TensorPlan(
+    columns=(r"\w+Attention\.[qkv]", "relative_attention_bias", "wi(_[01])?"),
+    rows=(r"\w+Attention\.o", "wo"),
+    counts=("num_heads", "d_ff"),
+    sizes=("n_heads", "inner_dim"),
+)
 
 
 class Seq2Seq(Family):
     name = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
+    plans = dict.fromkeys(("t5", "mt5"), _T5_PLAN)
     plain_output_types = frozenset({"t5", "mt5", "umt5"})
 
     @classmethod

@@ -19,6 +19,7 @@ from flagprompt.cloze import collate_strategy, head_strategy
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models import ClozeModel, HeadModel, Model
 from flagprompt.options import ScoringOptions
+from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.single import ModelPredictor
@@ -78,16 +79,24 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def save_run(predictor: Predictor, folder: str | Path, overwrite: bool = False) -> None:
-    folder = Path(folder)
-    with locked(folder):
-        if (folder / MANIFEST).exists() and not overwrite:
+    path, ranks = Path(folder), Ranks.join(predictor.options)
+    with ranks.main_holds(lambda: locked(path)):
+        if ranks.on_main((path / MANIFEST).exists) and not overwrite:
             raise FlagpromptError(f"{folder} already holds a run; use another folder, or overwrite it")
-        write_run(predictor, folder)
+        write_run(predictor, path, ranks)
 
 
-def write_run(predictor: Predictor, folder: Path) -> None:
-    """The caller holds the lock. New files get new names, so the previous run stays whole until the last step."""
+def write_run(predictor: Predictor, folder: Path, ranks: Ranks) -> None:
+    """Rank 0, which holds the lock, writes the run."""
     models = list({id(part.model): part.model for part in predictor.parts}.values())
+    for model, name in zip(models, ranks.on_main(lambda: _write(predictor, models, folder)), strict=True):
+        if name is not None:
+            # The files that it was read from may have been those of the run that this one replaced.
+            model.move_to(folder / name)
+
+
+def _write(predictor: Predictor, models: list[Model], folder: Path) -> list[str | None]:
+    """Returns each model's folder. New files get new names, so the previous run stays whole until the last step."""
     rows_file = _new_name("rows") + ".safetensors" if predictor.trained_rows else None
     manifest = Manifest(
         format=FORMAT,
@@ -122,13 +131,10 @@ def write_run(predictor: Predictor, folder: Path) -> None:
         for name in filter(None, written):
             discard(folder / name)
         raise FlagpromptError(f"the run can't be written to {folder}: {error}") from None
-    for model, stored in zip(models, manifest.models, strict=True):
-        if stored.folder is not None:
-            # Its old files may be among those that go next.
-            model.source = model.source._replace(revision=None, folder=(folder / stored.folder).resolve())
     for path in folder.iterdir():
         if re.match(f"{_MODEL_FOLDER}|{_ROWS_FILE}", path.name) and path.name not in written:
             discard(path)
+    return [stored.folder for stored in manifest.models]
 
 
 def _new_name(kind: str) -> str:

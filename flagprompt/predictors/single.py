@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from flagprompt.cloze import CollateStrategy
+from flagprompt.launch import current_launch
 from flagprompt.models import Hardware, Model
 from flagprompt.models.batching import Budget
 from flagprompt.models.scoring import score_labels
 from flagprompt.options import ScoringOptions
+from flagprompt.parallel.scoring import score_on_ranks
 from flagprompt.predictors.base import Predictor, Scored
 from flagprompt.tasks import Example
 
@@ -27,8 +29,11 @@ class ModelPredictor(Predictor):
     ) -> list[Scored]:
         hardware = Hardware.choose(options)
         records = self.strategy(examples)
-        self.model.materialize(hardware)
-        scores = score_labels(self.model, records, Budget.for_device(hardware.device, options.batch_size), advance)
+        if current_launch() is None:
+            self.model.materialize(hardware)
+            scores = score_labels(self.model, records, Budget.for_device(hardware.device, options.batch_size), advance)
+        else:
+            scores = score_on_ranks(self.model, records, options, advance)
         return [
             Scored(row + (self.calibration or 0), bool(record.cut))
             for row, record in zip(scores, records.records, strict=True)

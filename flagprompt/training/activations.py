@@ -1,12 +1,16 @@
 """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from flagprompt.errors import FlagpromptError
+
+# ZeRO stage 3 frees weights in hooks that an early stop would skip, and changes their shapes between the two runs.
+_SETTINGS: dict[str, Any] = {"use_reentrant": False, "early_stop": False, "determinism_check": "none"}
 
 
 def set_checkpointing(network: nn.Module, enabled: bool) -> None:
@@ -19,4 +23,4 @@ def set_checkpointing(network: nn.Module, enabled: bool) -> None:
     for layer in layers:
         vars(layer).pop("forward", None)
         if enabled:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(checkpoint, layer.forward, **_SETTINGS)

@@ -1,19 +1,22 @@
-"""Resume state, in a run folder's `checkpoints/`."""
+"""Resume state, in a run folder's `checkpoints/`. Each rank writes its share of the tensors, each tensor whole."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from flagprompt.errors import FlagpromptError, first_line
-from flagprompt.storage import atomic, discard, sweep
-from flagprompt.training.engine import Engine
+from flagprompt.storage import atomic, discard, flush, sweep
+from flagprompt.training.engine import STATE_KEYS, Engine
 
 FORMAT = 1
+_BYTES_IN_A_FILE = 2**27  # about as much as a rank holds in host memory while it saves
 
 
 class Progress(msgspec.Struct, kw_only=True):
@@ -28,6 +31,8 @@ class Progress(msgspec.Struct, kw_only=True):
     history: list[dict[str, Any]] = []
     best_step: int | None = None
     best_rank: tuple[float, float] | None = None
+    engine: dict[str, Any] = {}
+    files: list[str] = []
 
 
 class Checkpoints:
@@ -36,44 +41,61 @@ class Checkpoints:
 
     def _all(self) -> list[Path]:
         """Oldest first."""
-        found = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name)]
-        return sorted(found)
+        return sorted(path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name))
+
+    def _path(self, progress: Progress) -> Path:
+        return self._folder / f"step-{progress.step:08d}"
 
     def latest(self) -> Progress | None:
         if not (found := self._all()):
             return None
-        try:
+        with _reading(found[-1]):
             progress = msgspec.json.decode((found[-1] / "progress.json").read_bytes(), type=Progress)
-        except (OSError, msgspec.DecodeError) as error:
-            raise _damaged(found[-1], error) from None
         if progress.format != FORMAT:
             raise FlagpromptError(
                 f"{found[-1]} has format {progress.format}, and this flagprompt reads format {FORMAT}"
             )
         return progress
 
-    def restore(self, engine: Engine, progress: Progress) -> dict[str, Tensor] | None:
-        """Load a checkpoint into the engine, and return the best weights up to it."""
-        folder = self._path(progress)
-        try:
-            engine.load(folder)
-            return None if progress.best_step is None else load_file(folder / "best.safetensors")
-        except (OSError, SafetensorError, KeyError, ValueError) as error:
-            raise _damaged(folder, error) from None
+    def restore(self, engine: Engine, progress: Progress) -> None:
+        folder, owners = self._path(progress), engine.owners()
+        with _reading(folder):
+            homes: dict[str, Path] = {}
+            for name in progress.files:
+                with safe_open(folder / Path(name).name, "pt") as file:
+                    homes |= dict.fromkeys(file.keys(), folder / Path(name).name)
+            for name, owner in owners.items():
+                optional = [key for key in STATE_KEYS[1:] if f"{name}/{key}" in homes]
+                is_keeper = progress.best_step is not None and owner == engine.ranks.rank
+                for key in ["weight", *optional, *(["best"] if is_keeper else [])]:
+                    # Opened anew each time, since an open file keeps all that was read from it in memory.
+                    with safe_open(homes[f"{name}/{key}"], "pt") as file:
+                        value = file.get_tensor(f"{name}/{key}")
+                        if key == "best":
+                            engine.best[name] = value.clone()
+                        else:
+                            engine.write(name, key, value)
+        engine.set_counters(progress.engine)
 
-    def save(self, engine: Engine, progress: Progress, best: dict[str, Tensor] | None) -> None:
+    def save(self, engine: Engine, progress: Progress) -> None:
+        ranks = engine.ranks
+        with ranks.main_holds(lambda: self._new(progress)) as folder:
+            writer = _Writer(folder, ranks.rank)
+            for name, owner in engine.owners().items():
+                values = {key: engine.read(name, key) for key in STATE_KEYS} | {"best": engine.best.get(name)}
+                if owner == ranks.rank:
+                    writer.add({f"{name}/{key}": value for key, value in values.items() if value is not None})
+            progress.files = [name for names in ranks.everywhere(writer.close) for name in names]
+            progress.engine = engine.get_counters()
+
+    @contextmanager
+    def _new(self, progress: Progress) -> Iterator[Path]:
+        """A folder that becomes the checkpoint once all of it is written."""
         sweep(self._folder)
-        try:
-            with atomic(self._path(progress)) as partial:
-                partial.mkdir()
-                engine.save(partial)
-                if best is not None:
-                    save_file(
-                        {name: tensor.contiguous() for name, tensor in best.items()}, partial / "best.safetensors"
-                    )
-                (partial / "progress.json").write_bytes(msgspec.json.encode(progress))
-        except (OSError, SafetensorError) as error:
-            raise FlagpromptError(f"a checkpoint can't be written to {self._folder}: {error}") from None
+        with atomic(self._path(progress)) as partial:
+            partial.mkdir()
+            yield partial
+            (partial / "progress.json").write_bytes(msgspec.json.encode(progress))
         for old in self._all()[: -self._keep]:
             discard(old)
 
@@ -81,9 +103,43 @@ class Checkpoints:
         for path in self._all():
             discard(path)
 
-    def _path(self, progress: Progress) -> Path:
-        return self._folder / f"step-{progress.step:08d}"
+
+class _Writer:
+    """One rank's files. A failure waits until `close`, because the other ranks need this one to go on gathering."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self._pending: dict[str, Tensor] = {}
+        self._names: list[str] = []
+        self._failure: Exception | None = None
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        self._pending |= {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        if sum(tensor.nbytes for tensor in self._pending.values()) >= _BYTES_IN_A_FILE:
+            self._write()
+
+    def _write(self) -> None:
+        pending, self._pending = self._pending, {}
+        if pending and self._failure is None:
+            self._names.append(f"rank-{self._rank}-part-{len(self._names)}.safetensors")
+            try:
+                save_file(pending, self._folder / self._names[-1])
+                flush(self._folder / self._names[-1])
+            except (OSError, SafetensorError) as error:
+                self._failure = error
+
+    def close(self) -> list[str]:
+        self._write()
+        if self._failure is not None:
+            raise FlagpromptError(f"a checkpoint can't be written to {self._folder.parent}: {self._failure}")
+        return self._names
 
 
-def _damaged(folder: Path, error: Exception) -> FlagpromptError:
-    return FlagpromptError(f"{folder} is damaged ({first_line(error)}); delete it to resume from the one before")
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, KeyError, msgspec.DecodeError) as error:
+        raise FlagpromptError(
+            f"{folder} is damaged ({first_line(error)}); delete it to resume from the one before"
+        ) from None

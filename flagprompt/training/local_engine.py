@@ -1,36 +1,34 @@
-"""Training on one device."""
+"""Training in one process."""
 
-import json
-from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import set_seed
 
 from flagprompt.cloze import Batch
-from flagprompt.errors import FlagpromptError
 from flagprompt.models import Hardware
 from flagprompt.models.batching import Budget
 from flagprompt.options import TrainingOptions
+from flagprompt.parallel.ranks import Ranks
 from flagprompt.training.activations import set_checkpointing
-from flagprompt.training.engine import Engine, StepResult, Trainee
+from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee
+from flagprompt.training.schedule import Schedule
 
 
 class LocalEngine(Engine):
     """Weights stay in fp32. A lower precision applies to the forward and backward passes."""
 
-    def __init__(self, trainee: Trainee, options: TrainingOptions) -> None:
-        self._trainee, self._options = trainee, options
+    def __init__(self, trainee: Trainee, schedule: Schedule, options: TrainingOptions) -> None:
+        self._trainee, self._max_norm = trainee, schedule.max_grad_norm
         hardware = Hardware.choose(options)
         set_seed(options.seed)  # for a new head
         trainee.model.materialize(hardware, trainable=True)
         set_checkpointing(trainee.model.network, options.checkpoint_activations)
         trainee.to(hardware.device).train()
-        self._trained = {name: tensor for name, tensor in trainee.named_parameters() if tensor.requires_grad}
-        if not self._trained:
-            raise FlagpromptError("every parameter is frozen, so there is nothing to train")
-        self._optimizer = torch.optim.AdamW(trainee.parameter_groups(options.weight_decay), fused=True)
+        self.ranks, self.tensors, self.best = Ranks(), trainee.changing_tensors(), {}
+        self._optimizer = trainee.optimizer(schedule)
+        self._state = PlainState(self._optimizer)
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._budget = Budget.for_device(hardware.device, options.micro_batch_size)
 
@@ -39,15 +37,15 @@ class LocalEngine(Engine):
             pass
         loss, count = totals
         self._scaler.unscale_(self._optimizer)
-        gradients = [tensor.grad for tensor in self._trained.values() if tensor.grad is not None]
+        gradients = [tensor.grad for tensor in self.tensors.values() if tensor.grad is not None]
         if count not in (0, len(batch)):
             torch._foreach_mul_(gradients, len(batch) / count)
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         is_finite = bool(norm.isfinite())
         if not is_finite and not self._scaler.is_enabled():
             return StepResult(float("nan"))
-        if 0 < self._options.max_grad_norm < norm:
-            torch._foreach_mul_(gradients, self._options.max_grad_norm / norm)
+        if 0 < self._max_norm < norm:
+            torch._foreach_mul_(gradients, self._max_norm / norm)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._scaler.step(self._optimizer)
@@ -72,41 +70,23 @@ class LocalEngine(Engine):
             counts.append(count)
         return float(sum(losses)), float(sum(counts))
 
-    def _state(self) -> dict[str, Tensor]:
-        return {**self._trained, **dict(self._trainee.objective.named_buffers("objective"))}
+    def read(self, name: str, key: str) -> Tensor | None:
+        return self._state.read(self.tensors[name], key)
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in self._state().items()}
+    def write(self, name: str, key: str, value: Tensor) -> None:
+        self._state.write(self.tensors[name], key, value)
 
-    @torch.no_grad()
-    def set_weights(self, weights: dict[str, Tensor]) -> None:
-        for name, tensor in self._state().items():
-            tensor.copy_(weights[name])
+    def get_counters(self) -> dict[str, Any]:
+        return {"scaler": self._scaler.state_dict(), "tokens": self._budget.tokens}
 
-    def save(self, folder: Path) -> None:
-        save_file({name: tensor.contiguous() for name, tensor in self._state().items()}, folder / "weights.safetensors")
-        moments = {
-            f"{name}/{key}": value.contiguous()
-            for name, tensor in self._trained.items()
-            for key, value in self._optimizer.state.get(tensor, {}).items()
-        }
-        save_file(moments, folder / "optimizer.safetensors")
-        (folder / "engine.json").write_text(
-            json.dumps({"scaler": self._scaler.state_dict(), "tokens": self._budget.tokens})
-        )
-
-    def load(self, folder: Path) -> None:
-        self.set_weights(load_file(folder / "weights.safetensors"))
-        for path, value in load_file(folder / "optimizer.safetensors").items():
-            name, _, key = path.rpartition("/")
-            self._optimizer.state[self._trained[name]][key] = value.to(self._trained[name].device, copy=True)
-        extras = json.loads((folder / "engine.json").read_text())
-        if extras["scaler"]:
-            self._scaler.load_state_dict(extras["scaler"])
-        self._budget.tokens = min(self._budget.tokens, extras["tokens"])
+    def set_counters(self, counters: dict[str, Any]) -> None:
+        if counters.get("scaler"):
+            self._scaler.load_state_dict(counters["scaler"])
+        self._budget.tokens = min(self._budget.tokens, counters.get("tokens", self._budget.tokens))
 
     def finish(self) -> None:
         self._optimizer.zero_grad()
         self._optimizer.state.clear()
+        self.best.clear()
         set_checkpointing(self._trainee.model.network, False)
         self._trainee.eval()

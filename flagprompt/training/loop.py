@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from statistics import fmean
-
-from torch import Tensor
 
 from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
@@ -15,6 +14,7 @@ from flagprompt.reporting import counted, log, progress
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.engine import Engine, StepResult
 from flagprompt.training.schedule import Schedule
+from flagprompt.training.stopping import Stopped, stop_requests
 
 # The loss scale halves with each skip, so after this many it is far below 1 and overflow is not the cause.
 _MOST_SKIPS_IN_A_ROW = 24
@@ -29,14 +29,14 @@ class Loop:
     state: Progress
     checkpoints: Checkpoints | None
     evaluate: Callable[[], Evaluation] | None
-    _best: dict[str, Tensor] | None = None
 
     def run(self, records: Batch) -> Evaluation | None:
         """Take the remaining steps. Leaves the kept weights in the model, and returns their evaluation."""
         state, schedule, options = self.state, self.schedule, self.options
         self._restore()
         eval_interval = options.eval_interval or math.ceil(schedule.steps / _USUAL_EVALUATIONS)
-        with progress("training", schedule.steps, state.step) as advance:
+        stopping = nullcontext(lambda: False) if self.checkpoints is None else stop_requests()
+        with progress("training", schedule.steps, state.step) as advance, stopping as is_told_to_stop:
             for step in range(state.step + 1, schedule.steps + 1):
                 batch = records.of(records.records[index] for index in schedule.indices(step))
                 result = self.engine.step(batch, schedule.learning_rate(step), schedule.step_seed(step))
@@ -46,8 +46,12 @@ class Loop:
                     self._log()
                 if self.evaluate is not None and (step % eval_interval == 0 or is_last):
                     self._judge(self.evaluate())
-                if self.checkpoints is not None and step % options.save_interval == 0:
-                    self.checkpoints.save(self.engine, state, self._best)
+                must_stop = self.engine.ranks.any(is_told_to_stop())
+                if self.checkpoints is not None and (must_stop or step % options.save_interval == 0):
+                    self.checkpoints.save(self.engine, state)
+                if must_stop:
+                    log.info("stopped after step %d; --resume goes on from there", step)
+                    raise Stopped
                 advance(1)
         return self._keep_best()
 
@@ -55,9 +59,9 @@ class Loop:
         if self.checkpoints is None:
             return
         if self.state.step == 0:
-            self.checkpoints.clear()
+            self.engine.ranks.on_main(self.checkpoints.clear)
         else:
-            self._best = self.checkpoints.restore(self.engine, self.state)
+            self.checkpoints.restore(self.engine, self.state)
             log.info("resuming after step %d", self.state.step)
 
     def _count(self, result: StepResult, is_last: bool) -> None:
@@ -95,12 +99,12 @@ class Loop:
         rank = (-evaluation.loss if name == "loss" else evaluation.metrics[name], -evaluation.loss)
         if not math.isnan(rank[0]) and (state.best_rank is None or rank > state.best_rank):
             state.best_step, state.best_rank = state.step, rank
-            self._best = self.engine.weights()
+            self.engine.remember_best()
 
     def _keep_best(self) -> Evaluation | None:
         state = self.state
-        if self._best is not None and state.best_step != state.step:
-            self.engine.set_weights(self._best)
+        if state.best_step not in (None, state.step):
+            self.engine.return_to_best()
             log.info("keeping the weights of step %d, the best on dev", state.best_step)
         kept = state.best_step or state.step
         return next(

@@ -1,4 +1,4 @@
-"""Which rows each step sees, and at what learning rate. Both follow from the step's number, so resuming is exact."""
+"""What each step does. Its rows, rate and dropout all follow from its number, so resuming is exact."""
 
 import math
 from dataclasses import dataclass
@@ -24,6 +24,10 @@ class Schedule:
     steps: int
     warmup_steps: int
     lr: float
+    weight_decay: float
+    adam_betas: tuple[float, float]
+    adam_epsilon: float
+    max_grad_norm: float
     seed: int
 
     @classmethod
@@ -39,7 +43,17 @@ class Schedule:
         else:
             steps = options.steps or max(_FEWEST_STEPS, _USUAL_EPOCHS * per_epoch)
         return cls(
-            rows, batch_size, per_epoch, steps, round(options.warmup * steps), options.lr or usual_lr, options.seed
+            rows=rows,
+            batch_size=batch_size,
+            steps_per_epoch=per_epoch,
+            steps=steps,
+            warmup_steps=round(options.warmup * steps),
+            lr=options.lr or usual_lr,
+            weight_decay=0.01 if options.weight_decay is None else options.weight_decay,
+            adam_betas=options.adam_betas or (0.9, 0.999),
+            adam_epsilon=options.adam_epsilon or 1e-8,
+            max_grad_norm=1.0 if options.max_grad_norm is None else options.max_grad_norm,
+            seed=options.seed,
         )
 
     def indices(self, step: int) -> list[int]:

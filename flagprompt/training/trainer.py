@@ -1,29 +1,32 @@
 """The Trainer: prepares a training, runs the loop, and stores the result."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.launch import current_launch
 from flagprompt.models import Hardware, Model
-from flagprompt.options import ScoringOptions, TrainingOptions
+from flagprompt.options import TrainingOptions
+from flagprompt.parallel.config import Config
+from flagprompt.parallel.ranks import Ranks, reporting_lost_ranks
+from flagprompt.parallel.shards import Shards
 from flagprompt.predictors import ModelPredictor, Predictor, calibrate, load_run
 from flagprompt.predictors.calibration import check_calibratable
-from flagprompt.predictors.run_folder import locked, write_run
+from flagprompt.predictors.run_folder import write_run
 from flagprompt.reporting import counted, log
 from flagprompt.tasks import Example, Metric
 from flagprompt.tasks.examples import labelled_rows
-from flagprompt.training.checkpoints import Checkpoints, Progress
-from flagprompt.training.engine import Trainee
+from flagprompt.training.engine import Engine, Trainee
 from flagprompt.training.local_engine import LocalEngine
 from flagprompt.training.loop import Loop
 from flagprompt.training.objectives import LabelLoss, Objective
 from flagprompt.training.rows import training_rows
 from flagprompt.training.schedule import Schedule
-from flagprompt.training.settings import describe, digest, starting_point
+from flagprompt.training.settings import describe, digest
+from flagprompt.training.workspace import open_workspace
 
 
 class Trainer:
@@ -39,10 +42,14 @@ class Trainer:
         known = [spec.name for spec in fields(TrainingOptions)]
         for name in settings.keys() - known:
             raise unknown("option", name, known)
-        self.options = replace(options or TrainingOptions(), **settings)
-        if self.options.resume and self.options.save_dir is None:
-            raise FlagpromptError("resume needs a save_dir to resume from")
         self.objective, self.metrics = objective, dict(metrics or {})
+        self.options, self._config = replace(options or TrainingOptions(), **settings), None
+        if current_launch() is not None:
+            self._config = Config.load(self.options.deepspeed_config)
+            self.options = self._config.settle(self.options)
+        self._hardware = Hardware.choose(self.options)
+        if self.options.save_dir is None and (self.options.resume or self._config is not None):
+            raise FlagpromptError(f"{'resume' if self.options.resume else 'a launched job'} needs a save_dir")
 
     def train(
         self,
@@ -58,7 +65,6 @@ class Trainer:
         With a `valid_dataset`, the weights that do best on it are kept. All that can fail early does, before any load.
         """
         options, task = self.options, collate_fn.task
-        hardware = Hardware.choose(options)
         self._check(model, collate_fn, valid_dataset is not None)
         if calibration_dataset:
             check_calibratable(task)
@@ -70,45 +76,45 @@ class Trainer:
         trainee = Trainee(model, self.objective or self._usual_objective(records))
         data = {"training_rows": rows, "dev_rows": dev, "calibration_rows": calibration_dataset}
         settings = describe(trainee, collate_fn, schedule, options, data)
-        scoring = ScoringOptions(precision=options.precision, device=options.device)
+        shards = None if self._config is None else Shards(model, options, self._config, schedule.max_grad_norm)
+        predictor = ModelPredictor(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
+        predictor.trained_rows = frozenset(row.digest() for row in rows)
+        evaluate = partial(predictor.evaluate, dev, self.metrics) if dev else None
 
-        folder = None if options.save_dir is None else Path(options.save_dir)
-        with nullcontext() if folder is None else locked(folder):
-            checkpoints, start = None, Progress(settings=settings)
-            if folder is not None:
-                checkpoints = Checkpoints(folder, options.keep_checkpoints)
-                found = starting_point(folder, checkpoints, settings, options)
-                if found == "finished":
-                    log.info("%s holds this run, finished", folder)
-                    return load_run(folder, scoring)
-                start = found
-
-            _announce(model, records, schedule, hardware)
-            predictor = ModelPredictor(task=task, options=scoring, model=model, strategy=collate_fn)
-            predictor.trained_rows = frozenset(row.digest() for row in rows)
-            engine = LocalEngine(trainee, options)
+        ranks = Ranks.join(options)
+        with reporting_lost_ranks(), open_workspace(ranks, settings, options) as workspace:
+            folder, state = workspace.folder, workspace.start
+            if state is None:
+                log.info("%s holds this run, finished", folder)
+                return load_run(str(folder), predictor.options)
+            self._announce(model, records, schedule, ranks)
+            engine = self._start_engine(trainee, schedule, shards)
             model.trained_as = digest(settings)
-            evaluate = (lambda: predictor.evaluate(dev, self.metrics)) if dev else None
-            loop = Loop(engine, schedule, options, start, checkpoints, evaluate)
-            try:
-                evaluation = loop.run(records)
-            finally:
-                engine.finish()
+            evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, evaluate).run(records)
             if calibration_dataset:
                 calibrate(predictor, calibration_dataset)
                 evaluation = None if evaluate is None else evaluate()
+            engine.finish()
             predictor.training = {
                 "settings": settings,
-                "hardware": f"{hardware.device.type}, {hardware.precision}",
-                "kept_step": start.best_step or start.step,
-                "skipped_steps": start.skipped_steps,
+                "hardware": f"{ranks.size} x {self._hardware.device.type}, {self._hardware.precision}",
+                "kept_step": state.best_step or state.step,
+                "skipped_steps": state.skipped_steps,
                 "dev": None if evaluation is None else asdict(evaluation),
-                "history": start.history,
+                "history": state.history,
             }
             if folder is not None:
-                write_run(predictor, folder)
+                write_run(predictor, folder, ranks)
                 log.info("saved the run in %s", folder)
         return predictor
+
+    def _start_engine(self, trainee: Trainee, schedule: Schedule, shards: Shards | None) -> Engine:
+        if shards is None:
+            return LocalEngine(trainee, schedule, self.options)
+
+        from flagprompt.training.deepspeed_engine import DeepSpeedEngine
+
+        return DeepSpeedEngine(trainee, schedule, self.options, shards)
 
     def _check(self, model: Model, strategy: CollateStrategy, has_dev: bool) -> None:
         if not isinstance(strategy, CollateStrategy) or strategy.tokenizer.form != model.tokenizer.form:
@@ -123,23 +129,23 @@ class Trainer:
                 raise FlagpromptError("best_metric needs dev rows to be measured on")
 
     def _usual_objective(self, records: Batch) -> Objective:
-        return (
-            LabelLoss.balanced(records.records)
-            if self.options.balance and records.kind == "single-label"
-            else LabelLoss()
+        is_balanced = self.options.balance and records.kind == "single-label"
+        return LabelLoss.balanced(records.records) if is_balanced else LabelLoss()
+
+    def _announce(self, model: Model, records: Batch, schedule: Schedule, ranks: Ranks) -> None:
+        where = str(self._hardware.device)
+        if self._config is not None:
+            kind, sharing = self._hardware.device.type, self.options.model_parallel_size or 1
+            where = f"{counted(ranks.size, f'{kind} rank')}, {sharing} to a model"
+        log.info(
+            "training %s on %s: %s of %d, learning rate %g, %s on %s",
+            model.source.name,
+            counted(len(records), "row"),
+            counted(schedule.steps, "step"),
+            min(schedule.batch_size, len(records)),
+            schedule.lr,
+            self._hardware.precision,
+            where,
         )
-
-
-def _announce(model: Model, records: Batch, schedule: Schedule, hardware: Hardware) -> None:
-    log.info(
-        "training %s on %s: %s of %d, learning rate %g, %s on %s",
-        model.source.name,
-        counted(len(records), "row"),
-        counted(schedule.steps, "step"),
-        min(schedule.batch_size, len(records)),
-        schedule.lr,
-        hardware.precision,
-        hardware.device,
-    )
-    if cut := sum(bool(record.cut) for record in records.records):
-        log.warning("%d of %s had to be cut to fit", cut, counted(len(records), "training row"))
+        if cut := sum(bool(record.cut) for record in records.records):
+            log.warning("%d of %s had to be cut to fit", cut, counted(len(records), "training row"))

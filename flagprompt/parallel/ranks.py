@@ -1,0 +1,151 @@
+"""The job's processes, and how they agree. With no launcher there is one, and every call is a plain call."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.launch import Launch, current_launch
+from flagprompt.models import Hardware
+from flagprompt.options import ScoringOptions
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
+
+    @classmethod
+    def join(cls, options: ScoringOptions) -> Self:
+        launch = current_launch()
+        if launch is None:
+            return cls()
+        device = Hardware.choose(options).device
+        if not dist.is_initialized():
+            _connect(launch, device, options.rank_timeout)
+        return cls(launch.rank, launch.size, device)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        votes = torch.tensor(int(flag), device=self.device)
+        dist.all_reduce(votes)
+        return bool(votes)
+
+    def share(self, tensor: Tensor | None, owner: int) -> Tensor:
+        """The owner's tensor, on every rank."""
+        if self.size > 1:
+            shape, dtype = self.gather(None if tensor is None else (tensor.shape, tensor.dtype))[owner] or ((), None)
+            tensor = torch.empty(shape, dtype=dtype, device=self.device) if tensor is None else tensor.to(self.device)
+            dist.broadcast(tensor, owner)
+        assert tensor is not None
+        return tensor
+
+    def everywhere(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. An error on any rank is raised on all, so that none is left waiting."""
+        if self.size == 1:
+            return [work()]
+        outcome: tuple[Any, str | None]
+        try:
+            outcome = work(), None
+        except (FlagpromptError, OSError) as error:
+            outcome = None, str(error)
+        results, errors = zip(*self.gather(outcome), strict=True)
+        for message in filter(None, errors):
+            raise FlagpromptError(message)
+        return list(results)
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and all get its result."""
+        result: Any = self.everywhere(work if self.is_main else lambda: None)[0]
+        return result
+
+    @contextmanager
+    def main_holds(self, manager: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+        """Rank 0 enters a context for all. It leaves it only once every rank has reached the block's end."""
+        with ExitStack() as stack:
+            yield self.on_main(lambda: stack.enter_context(manager()))
+            self.any(False)
+            self.on_main(stack.close)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    handle: Any
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Neighbouring ranks share one copy of the model; the copies share out the rows."""
+
+    tensor: Group
+    data: Group
+
+
+@cache
+def topology(tensor_size: int, timeout: float) -> Topology:
+    grid = torch.arange(dist.get_world_size()).view(-1, tensor_size)
+
+    def group(members: Tensor) -> Group:
+        handle, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timedelta(seconds=timeout))
+        return Group(dist.get_rank(handle), members.shape[1], handle)
+
+    return Topology(group(grid), group(grid.T))
+
+
+@contextmanager
+def reporting_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        raise FlagpromptError(
+            f"another rank has died, or didn't answer within rank_timeout ({first_line(error)[-160:]})"
+        ) from None
+
+
+def _connect(launch: Launch, device: torch.device, timeout: float) -> None:
+    if "MASTER_ADDR" not in os.environ:
+        raise FlagpromptError(
+            f"this process is rank {launch.rank} of {launch.size}, but can't find the others: "
+            "set MASTER_ADDR to the first node's name"
+        )
+    os.environ.setdefault("MASTER_PORT", "29500")
+    # DeepSpeed reads these, and a scheduler has other names for them.
+    os.environ.update(RANK=str(launch.rank), WORLD_SIZE=str(launch.size), LOCAL_RANK=str(launch.local_rank))
+    if device.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index)
+        torch.cuda.set_device(device)
+    else:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    with reporting_lost_ranks():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,0 +1,70 @@
+"""Scores records across the ranks: each exactly once, and every rank gets all the results in order."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from flagprompt.cloze import Batch
+from flagprompt.errors import FlagpromptError
+from flagprompt.models import Model
+from flagprompt.models.batching import Budget
+from flagprompt.models.layout import Shape
+from flagprompt.models.scoring import Scores, score_labels
+from flagprompt.options import ScoringOptions
+from flagprompt.parallel.config import Config
+from flagprompt.parallel.ranks import reporting_lost_ranks
+from flagprompt.parallel.shards import Shards
+from flagprompt.tasks import PVP
+
+
+def deal(shapes: Sequence[Shape], hands: int) -> list[list[int]]:
+    """Share out indices so that each hand gets about as many tokens. Every rank works out the same deal."""
+    shares: list[list[int]] = [[] for _ in range(hands)]
+    loads = [(0, hand) for hand in range(hands)]
+    for index in sorted(range(len(shapes)), key=lambda index: -shapes[index].tokens):
+        load, hand = loads[0]
+        shares[hand].append(index)
+        heapq.heapreplace(loads, (load + shapes[index].tokens, hand))
+    return shares
+
+
+@torch.no_grad()
+def score_on_ranks(
+    model: Model, records: Batch, options: ScoringOptions, advance: Callable[[int], None]
+) -> list[Scores]:
+    with reporting_lost_ranks():
+        shards = _shards(model, options)
+        if len(set(shards.ranks.gather(hash(tuple((*each.before, *each.after) for each in records.records))))) > 1:
+            raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
+        data = shards.topology.data
+        mine = deal([model.shape(records, record) for record in records.records], data.size)[data.rank]
+        budget = Budget.for_device(shards.hardware.device, options.batch_size)
+
+        with model.evaluating(), shards.lockstep(lambda: model(_one_short_pass(records))):
+            share = records.of(records.records[index] for index in mine)
+            scores = score_labels(model, share, budget, lambda rows: advance(rows * data.size))
+        # The ranks that share a copy of the model have the same results.
+        own = dict(zip(mine, scores, strict=True)) if shards.topology.tensor.rank == 0 else {}
+        merged = {index: row for part in shards.ranks.gather(own) for index, row in part.items()}
+        return [merged[index] for index in range(len(records))]
+
+
+def _shards(model: Model, options: ScoringOptions) -> Shards:
+    held = model.placement
+    if isinstance(held, Shards) and held.is_training:
+        return held
+    config = Config.load(options.deepspeed_config)
+    options = config.settle(options)
+    if isinstance(held, Shards) and held.options == options:
+        return held
+    shards = Shards(model, options, config)
+    shards.load(model)
+    return shards
+
+
+def _one_short_pass(records: Batch) -> Batch:
+    record = min(records.records, key=lambda each: len(each.before) + len(each.after))
+    pvp = PVP(records.pvp.pattern)  # with the usual decoding
+    return replace(records, records=(replace(record, answers=record.answers[:1]),), pvp=pvp)

@@ -1,0 +1,107 @@
+"""A model whose weights are spread over the ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from flagprompt.errors import located
+from flagprompt.models import Hardware, Model
+from flagprompt.options import ScoringOptions
+from flagprompt.parallel.config import Config
+from flagprompt.parallel.ranks import Ranks, topology
+from flagprompt.parallel.tensor import Split, split_layers
+
+
+class _Root(nn.Module):
+    """What DeepSpeed wraps. Stage 3 follows a pass only if it starts here."""
+
+    def __init__(self, content: nn.Module) -> None:
+        super().__init__()
+        self.content = content
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return work()
+
+
+class Shards:
+    def __init__(
+        self, model: Model, options: ScoringOptions, config: Config, max_grad_norm: float | None = None
+    ) -> None:
+        """`max_grad_norm` is given for training, and only then. All that can fail before weights load does so here."""
+        self.model, self.options, self.hardware = model, options, Hardware.choose(options)
+        self.is_training = max_grad_norm is not None
+        size = options.model_parallel_size or 1
+        with located(model.source.name):
+            self._plan = model.family.tensor_plan(size) if size > 1 else None
+        self.ranks = Ranks.join(options)
+        self.topology = topology(size, options.rank_timeout)
+        self._config = config.for_engine(self.hardware.precision, size, self.topology.data.size, max_grad_norm or 0)
+        self._is_stage_3 = self._config["zero_optimization"]["stage"] == 3
+        if self.is_training or options.deepspeed_config is not None:
+            from flagprompt.parallel.backend import check_config
+
+            with located(config.name):
+                check_config(self._config, self.topology)
+        self.splits: dict[nn.Parameter, Split] = {}
+        self.engine: Any = None
+        self._in_lockstep = False
+
+    def load(self, content: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None = None) -> None:
+        """Read this rank's share of the weights. `content` is the model, or a module that holds it.
+
+        Each tensor goes from the mapped file to its shard before the next is touched.
+        """
+        network = self.model.whole_network()
+        if self._plan is not None:
+            self.splits = split_layers(network, self._plan, self.topology.tensor)
+        self.model.hold(network, self.hardware, is_whole=False, placement=self)
+        if not (self.is_training or self._is_stage_3):
+            for parameter in self.splits:
+                parameter.data = self.splits[parameter].shard(parameter.data)
+            self.hardware.place(network, narrow=True)
+            return
+
+        from flagprompt.parallel.backend import Partitioner, start_engine
+
+        device, dtype = self.hardware.device, self.hardware.dtype
+        partition = Partitioner(self._config, self.topology, dtype)
+        for parameter in content.parameters():
+            split = self.splits.get(parameter)
+            # Always a copy: the file stays mapped for as long as any tensor points into it.
+            parameter.data = (split.shard(parameter.data) if split else parameter.data).to(
+                device, dtype, copy=not split
+            )
+            # So that clipping counts every rank's shard, and a whole parameter only once.
+            parameter.tensor_model_parallel = split is not None  # type: ignore[attr-defined]
+            if self._is_stage_3:
+                partition(parameter)
+        for buffer in content.buffers():
+            buffer.data = buffer.data.to(device, copy=True)
+        optimizer = None if make_optimizer is None else make_optimizer()
+        self.engine = start_engine(_Root(content), optimizer, self._config, self.topology)
+
+    def run(self, work: Callable[[], Tensor]) -> Tensor:
+        if not self._in_lockstep:
+            return work()
+        self._anyone_busy(True)
+        return self.engine.module(work)
+
+    @contextmanager
+    def lockstep(self, idle_work: Callable[[], object]) -> Iterator[None]:
+        """Under stage 3 a pass needs every rank's weights, so a rank that is done does `idle_work` until all are."""
+        self._in_lockstep = self._is_stage_3
+        try:
+            yield
+        finally:
+            self._in_lockstep = False
+        while self._is_stage_3 and self._anyone_busy(False):
+            self.engine.module(idle_work)
+
+    def _anyone_busy(self, is_busy: bool) -> bool:
+        votes = torch.tensor(int(is_busy), device=self.hardware.device)
+        dist.all_reduce(votes, group=self.topology.data.handle)
+        return bool(votes)

@@ -1,0 +1,160 @@
+"""Training on a launcher's ranks, with DeepSpeed."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from transformers import set_seed
+
+from flagprompt.cloze import Batch
+from flagprompt.models import Hardware
+from flagprompt.models.batching import Budget, out_of_memory_on_ranks
+from flagprompt.options import TrainingOptions
+from flagprompt.parallel import backend
+from flagprompt.parallel.scoring import deal
+from flagprompt.parallel.shards import Shards
+from flagprompt.training.activations import set_checkpointing
+from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee
+from flagprompt.training.schedule import Schedule
+
+_SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class DeepSpeedEngine(Engine):
+    """Every rank knows the whole batch, so all work out who takes which rows without a word between them."""
+
+    def __init__(self, trainee: Trainee, schedule: Schedule, options: TrainingOptions, shards: Shards) -> None:
+        self._trainee, self._shards, self._max_norm = trainee, shards, schedule.max_grad_norm
+        set_seed(options.seed)  # for a new head
+        shards.load(trainee, lambda: trainee.optimizer(schedule))
+        set_checkpointing(trainee.model.network, options.checkpoint_activations)
+        trainee.train()
+        self.ranks, self.tensors, self.best = shards.ranks, trainee.changing_tensors(), {}
+        self._engine = shards.engine
+        self._adam = self._engine.basic_optimizer
+        self._plain = PlainState(self._adam)
+        self._zero = backend.ZeroState(self._engine, shards.topology) if self._engine.zero_optimization() else None
+        self._budget = Budget.for_device(shards.hardware.device, options.micro_batch_size)
+
+    def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
+        data = self._shards.topology.data
+        # Ranks that share a copy of the model need the same dropout.
+        set_seed((seed + data.rank) % 2**32)
+        try:
+            totals = self._accumulate(batch)
+        except torch.OutOfMemoryError:
+            raise out_of_memory_on_ranks() from None
+        dist.all_reduce(totals, group=data.handle)
+        loss, count = totals.tolist()
+        if not math.isfinite(loss):
+            return StepResult(math.nan)
+
+        # The gradients are per row, and should be per whatever the objective counts. ZeRO shows them only to Adam,
+        # after clipping, so the clipping norm moves by as much the other way.
+        factor = len(batch) / (count or len(batch))
+        backend.set_clipping(self._engine, self._max_norm / factor)
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        with self._adam.register_step_pre_hook(lambda adam, *_: _scale_gradients(adam, factor)):
+            self._engine.step()
+        if self._engine.fp16_enabled():
+            return StepResult(loss / (count or 1), skipped=not self._engine.was_step_applied())
+        # DeepSpeed gives a norm that is not finite as -1.
+        norm = float(self._engine.get_global_grad_norm() or 0)
+        return StepResult(loss / (count or 1) if self._engine.was_step_applied() and 0 <= norm < math.inf else math.nan)
+
+    def _accumulate(self, batch: Batch) -> Tensor:
+        """[2]: this rank's sum of losses, and their count."""
+        data = self._shards.topology.data
+        shapes = [self._trainee.model.shape(batch, record) for record in batch.records]
+        plans = [
+            [[share[position] for position in group] for group in self._budget.plan([shapes[index] for index in share])]
+            for share in deal(shapes, data.size)
+        ]
+        passes, mine = max(map(len, plans)), plans[data.rank]
+        shortest = min(range(len(batch)), key=lambda index: shapes[index].tokens)
+        totals = torch.zeros(2, dtype=torch.float64, device=self._shards.hardware.device)
+        for number in range(passes):
+            # All must make as many passes, so a rank that has run out of rows repeats one at no weight.
+            weight, indices = (1, mine[number]) if number < len(mine) else (0, [shortest])
+            self._engine.set_gradient_accumulation_boundary(number == passes - 1)
+            loss, count = self._forward(batch.of(batch.records[index] for index in indices))
+            # DeepSpeed averages over the ranks.
+            self._engine.backward(loss * (weight * data.size / len(batch)), scale_wrt_gas=False)
+            totals[0] += weight * loss.detach()
+            totals[1] += weight * count
+        return totals
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, int | Tensor]:
+        counts = []
+
+        def work() -> Tensor:
+            loss, count = self._trainee(batch)
+            counts.append(count)
+            return loss
+
+        return self._engine(work), counts[0]
+
+    def _state(self, tensor: Tensor) -> PlainState | backend.ZeroState:
+        return self._zero if self._zero is not None and tensor.requires_grad else self._plain
+
+    def _whole(self, tensor: Any, value: Tensor | None) -> Tensor | None:
+        split = self._shards.splits.get(tensor)
+        return value if split is None or value is None or value.dim() == 0 else split.join(value)
+
+    def read(self, name: str, key: str) -> Tensor | None:
+        tensor = self.tensors[name]
+        return self._whole(tensor, self._state(tensor).read(tensor, key))
+
+    def write(self, name: str, key: str, value: Tensor) -> None:
+        tensor: Any = self.tensors[name]
+        split = self._shards.splits.get(tensor)
+        self._state(tensor).write(tensor, key, value if split is None or value.dim() == 0 else split.shard(value))
+
+    def get_counters(self) -> dict[str, Any]:
+        scaler = backend.loss_scaler(self._engine)
+        return {"loss_scaler": {name: getattr(scaler, name) for name in _SCALER_COUNTERS if hasattr(scaler, name)}}
+
+    def set_counters(self, counters: dict[str, Any]) -> None:
+        scaler = backend.loss_scaler(self._engine)
+        for name in _SCALER_COUNTERS:
+            if hasattr(scaler, name) and name in counters.get("loss_scaler", {}):
+                setattr(scaler, name, counters["loss_scaler"][name])
+
+    def finish(self) -> None:
+        model, objective = self._trainee.model, self._trainee.objective
+        self.best.clear()
+        self._adam.state.clear()
+        self._trainee.eval()
+        network = model.read_network() if self.ranks.is_main else None
+        for name, parameter in model.network.named_parameters():
+            weight = self._final_weight(parameter)
+            if network is not None:
+                network.get_parameter(name).data = weight
+        own = {name: self._final_weight(parameter) for name, parameter in objective.named_parameters()}
+        self._engine.destroy()
+        # New parameters, as DeepSpeed's marks on the old ones would mislead a later training.
+        for name, weight in own.items():
+            parent, _, attribute = name.rpartition(".")
+            is_trained = objective.get_parameter(name).requires_grad
+            setattr(objective.get_submodule(parent), attribute, nn.Parameter(weight, is_trained))
+        model.hold(network, Hardware(torch.device("cpu"), "fp32"), is_whole=True)
+
+    def _final_weight(self, parameter: Tensor) -> Tensor:
+        if parameter.requires_grad:
+            weight = self._state(parameter).read(parameter, "weight")
+        else:
+            with backend.gathered(parameter):
+                weight = parameter.clone()
+        whole = self._whole(parameter, weight)
+        assert whole is not None
+        return whole.to("cpu", torch.float32, copy=True)
+
+
+def _scale_gradients(adam: torch.optim.Optimizer, factor: float) -> None:
+    if factor != 1:
+        for parameter in (each for group in adam.param_groups for each in group["params"]):
+            if parameter.grad is not None:
+                parameter.grad *= factor

@@ -1,0 +1,150 @@
+"""Cases that run the same way in one process and on a launcher's ranks.
+
+Run as a script, it works through a JSON file of cases and writes each rank's results beside it.
+"""
+
+import json
+import os
+import runpy
+import sys
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import torch
+
+from flagprompt import (
+    ClozeModel,
+    FlagpromptError,
+    HeadModel,
+    LabelLoss,
+    PromptOptions,
+    ScoringOptions,
+    Trainer,
+    collate_strategy,
+    zero_shot,
+)
+from flagprompt.cli import main
+from flagprompt.cloze import head_strategy
+from samples import MULTI, choice_rows, choice_task, probabilities, reviews, sentiment
+
+TASKS = {
+    "single": (sentiment(), reviews(13)),
+    "multi": (sentiment(verbalizer=MULTI), reviews(13)),
+    "stepwise": (sentiment(verbalizer=MULTI, decoding="stepwise"), reviews(13)),
+    "choice": (choice_task(), choice_rows() * 4 + choice_rows()[:1]),
+    "head": (sentiment(), reviews(13)),
+}
+
+
+def held_parameters(model):
+    return sum(getattr(parameter, "ds_tensor", parameter).numel() for parameter in model.network.parameters())
+
+
+class Watched(LabelLoss):
+    """Notes what this rank holds, can count by tokens with a parameter of its own, and can break off."""
+
+    def __init__(self, by_tokens=False, fault=None, fault_step=None):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(3)) if by_tokens else None
+        self.fault, self.fault_step, self.seeds, self.held = fault, fault_step, set(), {}
+
+    def forward(self, model, batch):
+        self.seeds.add(torch.initial_seed())  # each step has its own
+        if len(self.seeds) == self.fault_step and self.fault != "nan":
+            raise {"interrupt": KeyboardInterrupt, "memory": torch.OutOfMemoryError}[self.fault]
+        if not self.held or len(self.seeds) == 2:
+            self.held = {"parameters": held_parameters(model), "moments": held_moments(model)}
+        loss, count = super().forward(model, batch)
+        if len(self.seeds) == self.fault_step and os.environ["RANK"] == "1":
+            loss = loss * float("nan")
+        if self.scale is None:
+            return loss, count
+        return loss * self.scale.mean(), sum(len(record.before) for record in batch.records)
+
+
+def held_moments(model):
+    if model.placement is None:
+        return None
+    return sum(state["exp_avg"].numel() for state in model.placement.engine.basic_optimizer.state.values() if state)
+
+
+def train(folder, out, task="multi", dev=False, objective=None, **settings):
+    """Ten steps over 13 rows in batches of 4: each epoch ends with one row, which leaves a rank with none."""
+    definition, rows = TASKS[task]
+    if task == "head":
+        model = HeadModel.from_pretrained(folder, definition)
+        strategy = head_strategy(definition, model.tokenizer)
+    else:
+        model = ClozeModel.from_pretrained(folder)
+        strategy = collate_strategy(definition, model.tokenizer)
+    watched = Watched(**objective or {})
+    usual = {"steps": 10, "batch_size": 4, "lr": 1e-3, "precision": "fp32", "log_interval": 1, "save_dir": out}
+    trainer = Trainer(
+        objective=watched, **{name: value for name, value in (usual | settings).items() if value is not None}
+    )
+    predictor = trainer.train(model, rows, rows[:5] if dev else None, collate_fn=strategy)
+    return {
+        "probabilities": probabilities(predictor, rows).tolist(),
+        "training": predictor.training,
+        "scale": None if watched.scale is None else watched.scale.tolist(),
+        **watched.held,
+    }
+
+
+def score(folder, out, task, counts=(1, 2, 3, 13), **settings):
+    definition, rows = TASKS[task]
+    predictor = zero_shot(definition, folder, PromptOptions(), ScoringOptions(precision="fp32", **settings))
+    results = [probabilities(predictor, rows[:count]).tolist() for count in counts]
+    return {
+        "probabilities": [value for result in results for value in result],
+        "parameters": held_parameters(predictor.model),
+    }
+
+
+def private_memory():
+    """Bytes that are this process's alone, which mapped files are not."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon"))
+
+
+def load(folder, out, **settings):
+    """The most private memory that loading takes at any tensor's copy."""
+    model, peak, start = ClozeModel.from_pretrained(folder), [0], private_memory()
+
+    class Sampling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (torch.Tensor.to, torch.Tensor.clone):
+                peak[0] = max(peak[0], private_memory() - start)
+            return function(*args, **kwargs or {})
+
+    with Sampling():
+        zero_shot(sentiment(), model, PromptOptions(), ScoringOptions(precision="fp32", **settings))
+    return {"peak": peak[0]}
+
+
+def command(folder, out, words, script=None):
+    """The command line, or a script, as the launcher would call it."""
+    words = [word.format(model=folder, out=out) for word in [f"--local_rank={os.environ['LOCAL_RANK']}", *words]]
+    with redirect_stdout(StringIO()) as printed:
+        try:
+            sys.argv = [script or "flagprompt", *words]
+            runpy.run_path(script, run_name="__main__") if script else main(words)
+        except SystemExit as stop:
+            return {"status": stop.code, "printed": printed.getvalue()}
+    return {"status": 0, "printed": printed.getvalue()}
+
+
+def run_case(kind, **arguments):
+    try:
+        return globals()[kind](**arguments)
+    except (FlagpromptError, KeyboardInterrupt) as error:
+        return {"error": str(error)}
+
+
+if __name__ == "__main__":
+    path, results = Path(sys.argv[-1]), {}
+    for name, case in json.loads(path.read_text()).items():
+        print(f"case {name}", file=sys.stderr, flush=True)
+        results[name] = run_case(**case)
+    path.with_name(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -1,0 +1,315 @@
+"""Real DeepSpeed on CPU ranks gives what one process gives. Many cases share each launch."""
+
+import json
+import shutil
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import rank_cases
+import tiny as tiny_models
+from flagprompt import ClozeModel, PromptOptions, ScoringOptions, load_run, load_task, zero_shot
+from launching import ROOT, deepspeed, run_cases, torchrun
+from samples import OFFICIAL, probabilities
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
+
+
+def zero(stage, *offloaded):
+    return {
+        "deepspeed_config": {
+            "zero_optimization": {"stage": stage, **{f"offload_{o}": {"device": "cpu"} for o in offloaded}}
+        }
+    }
+
+
+SPLIT = {"model_parallel_size": 2}
+SHIPPED = str(ROOT / "deepspeed.json")
+PLANNED = "glm llama mistral qwen2 qwen3 gpt2 t5 flan bert roberta xlm-roberta albert distilbert modernbert".split()  # noqa: SIM905
+BY_TOKENS = {"objective": {"by_tokens": True}, "max_grad_norm": 0.05}
+
+# name: the model, what is learnt, and how it is spread over the ranks
+TWO_RANKS = {
+    **{f"zero-{stage}": ("roberta", {}, zero(stage) | {"micro_batch_size": 1}) for stage in range(4)},
+    **{f"offload-{stage}": ("roberta", {}, zero(stage, "optimizer") | {"micro_batch_size": 1}) for stage in (1, 2)},
+    "offload-3": ("roberta", {}, zero(3, "optimizer", "param") | {"micro_batch_size": 1}),
+    **{
+        f"zero-3-{name}": (name, {"task": "choice"}, zero(3) | {"checkpoint_activations": True})
+        for name in ("glm", "gpt2", "t5", "albert")
+    },
+    "zero-3-single": ("llama", {"task": "single", "dev": True}, zero(3)),
+    "zero-3-head": ("bert", {"task": "head"}, zero(3)),
+    **{f"objective-{stage}": ("bert", BY_TOKENS, zero(stage)) for stage in (0, 2, 3)},
+    **{f"split-{name}": (name, {}, SPLIT) for name in PLANNED},
+    "split-head": ("roberta", {"task": "head", "dev": True}, SPLIT),
+    "split-offload": ("gpt2", {"task": "single"}, SPLIT | zero(2, "optimizer") | {"checkpoint_activations": True}),
+}
+FOUR_RANKS = {
+    "2x2-zero-0": ("t5", {"task": "choice"}, SPLIT | zero(0)),
+    "2x2-zero-1": ("glm", {"dev": True}, SPLIT | zero(1)),
+    "2x2-zero-2": ("gpt2", {}, SPLIT | zero(2)),
+    "2x2-zero-3": ("qwen3", {"dev": True}, SPLIT | zero(3)),
+}
+SCORING = {
+    "score-rows": ("gpt2", {"task": "choice"}, {}),
+    "score-split": ("t5", {"task": "multi"}, SPLIT),
+    "score-zero-3": ("glm", {"task": "choice"}, zero(3) | {"batch_size": 2}),
+    "score-zero-3-stepwise": ("bert", {"task": "stepwise"}, zero(3) | {"batch_size": 4}),
+}
+RESUMABLE = {"dev": True, "eval_interval": 2, "save_interval": 3, "resume": True}
+BREAK = {"objective": {"fault": "interrupt", "fault_step": 8}}
+RESUMED = {"zero-1": zero(1), "zero-3": zero(3), "split": SPLIT, "bf16": zero(2) | {"precision": "bf16"}}
+LARGE_BATCHES = {
+    "train_micro_batch_size_per_gpu": 456,
+    "gradient_accumulation_steps": 100,
+    "steps_per_print": 100,
+    "gradient_clipping": 0.5,
+    "zero_optimization": {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 5e6, "cpu_offload": True},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-5, "warmup_num_steps": 2000}},
+    "fp16": {"enabled": True, "loss_scale": 0, "hysteresis": 2},
+    "optimizer": {"type": "Adam", "params": {"lr": 4e-4, "weight_decay": 0.02, "betas": [0.9, 0.98], "eps": 1e-6}},
+    "activation_checkpointing": {"partition_activations": True},
+}
+ALL_AUTO = {
+    **dict.fromkeys(["train_batch_size", "gradient_accumulation_steps", "gradient_clipping"], "auto"),
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
+}
+FAULTS = {
+    "misspelt": ("bert", {"deepspeed_config": {"zero_optimisation": {}}}, "unknown key 'zero_optimisation'"),
+    "misspelt-inside": ("bert", {"deepspeed_config": {"zero_optimization": {"stgae": 3}}}, "unknown key 'stgae'"),
+    "no-plan": ("bloom", SPLIT, "no tensor-parallel plan; use ZeRO stage 3"),
+    "fp16": ("bert", {"precision": "fp16"}, "fp16 needs a GPU"),
+    "three-of-two": ("bert", {"model_parallel_size": 3}, "doesn't divide the number of ranks"),
+    "no-folder": ("bert", {"save_dir": None}, "needs a save_dir"),
+    "memory": ("bert", {"objective": {"fault": "memory", "fault_step": 2}}, "lower micro_batch_size"),
+    "nan": ("bert", {"objective": {"fault": "nan", "fault_step": 2}}, "not finite at step 2"),
+}
+SCRIPTED = [(name, flags) for name in ("qqp", "copa", "wsc", "record") for flags in ([], ["--checkpoint-activations"])]
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def case(tiny, out):
+    def build(kind, model, name, dropout=False, **settings):
+        return {"kind": kind, "folder": tiny(model, dropout), "out": out / name, **settings}
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    """A case's result in this process."""
+
+    @cache
+    def run(kind, model, settings):
+        return rank_cases.run_case(kind, folder=tiny(model, False), out=None, **json.loads(settings))
+
+    return lambda kind, model, settings: run(kind, model, json.dumps(settings))
+
+
+@pytest.fixture(scope="module")
+def launch_of_two(case, out, tmp_path_factory):
+    cases = {
+        name: case("train", model, name, **learnt, **spread) for name, (model, learnt, spread) in TWO_RANKS.items()
+    }
+    cases |= {name: case("score", model, name, **what, **spread) for name, (model, what, spread) in SCORING.items()}
+    cases |= {name: case("train", model, name, **settings) for name, (model, settings, _) in FAULTS.items()}
+    for name, spread in RESUMED.items():
+        cases[f"whole-{name}"] = case("train", "glm", f"whole-{name}", True, **RESUMABLE, **spread)
+        cases[f"broken-{name}"] = case("train", "glm", f"broken-{name}", True, **RESUMABLE, **spread, **BREAK)
+        cases[f"resumed-{name}"] = case("train", "glm", f"broken-{name}", True, **RESUMABLE, **spread)
+    cases["to-move"] = case("train", "gpt2", "to-move", **RESUMABLE, **SPLIT, **BREAK)
+    rank_cases.run_case(**case("train", "gpt2", "from-one", **RESUMABLE, **BREAK))
+    cases["from-one"] = case("train", "gpt2", "from-one", **RESUMABLE, **zero(3))
+    for name, spread in {"0": zero(0), "3": zero(3), "split": SPLIT}.items():
+        cases[f"bf16-{name}"] = case("train", "llama", f"bf16-{name}", precision="bf16", **spread)
+    cases["large"] = case(
+        "train", "bert", "large", batch_size=None, lr=None, steps=None, epochs=2, deepspeed_config=LARGE_BATCHES
+    )
+    cases["auto"] = case("train", "roberta", "auto", deepspeed_config=ALL_AUTO)
+
+    big = tiny_models.build_glm(tmp_path_factory.mktemp("big"), width=512, layers=8)
+    for name, spread in {"split": SPLIT, "zero-3": zero(3)}.items():
+        cases[f"load-{name}"] = {"kind": "load", "folder": big, "out": None, **spread}
+
+    for name in ("qqp", "copa", "wsc", "record"):
+        (out / f"{name}.{OFFICIAL[name][0]}").write_text(OFFICIAL[name][1])
+    spread = ["--model", "{model}", "--model-parallel-size", "2", "--deepspeed-config", SHIPPED]
+    for number, (name, flags) in enumerate(SCRIPTED):
+        rows = str(out / f"{name}.{OFFICIAL[name][0]}")
+        words = ["--task", name, "--train", rows, "--dev", rows, "--out", "{out}", *spread, *flags]
+        script = ROOT / "examples/train_superglue.py"
+        cases[f"script-{number}"] = case("command", "glm", f"script-{number}", True, words=words, script=script)
+    rows = str(out / "qqp.tsv")
+    training = ["--method", "finetune", "--task", "qqp", "--train", rows, "--steps", "2", "--out", "{out}", *spread]
+    for name, words in {
+        "cli-train": ["train", *training],
+        "cli-evaluate": ["evaluate", "--run", "{out}", "--data", rows, "--json", *spread[2:]],
+        "cli-predict": ["predict", "--run", "{out}", "--data", rows, "--out", "{out}.jsonl"],
+    }.items():
+        cases[name] = case("command", "glm", "cli", words=words)
+    return run_cases(deepspeed(2), cases, tmp_path_factory.mktemp("two"))
+
+
+@pytest.fixture(scope="module")
+def two(launch_of_two):
+    return launch_of_two[0]
+
+
+@pytest.fixture(scope="module")
+def four(two, case, out, tmp_path_factory):
+    cases = {
+        name: case("train", model, name, **learnt, **spread) for name, (model, learnt, spread) in FOUR_RANKS.items()
+    }
+    shutil.copytree(out / "to-move", out / "on-four")
+    cases["on-four"] = case("train", "gpt2", "on-four", **RESUMABLE, **zero(2))
+    cases["indivisible"] = case("train", "llama", "indivisible", model_parallel_size=4)
+    cases["score"] = case("score", "gpt2", "score", task="choice", **zero(3))
+    return run_cases(torchrun(4), cases, tmp_path_factory.mktemp("four"))[0]
+
+
+def assert_same(ranks, expected, tolerance=1e-4):
+    for result in ranks:
+        assert "error" not in result, result
+        np.testing.assert_allclose(result["probabilities"], expected["probabilities"], atol=tolerance, rtol=0)
+
+
+def losses(result):
+    return [entry["loss"] for entry in result["training"]["history"] if "loss" in entry]
+
+
+def check_training(ranks, alone, tiny, folder, model, learnt, spread):
+    expected = alone("train", model, learnt)
+    assert_same(ranks, expected)
+    assert losses(ranks[0]) == pytest.approx(losses(expected), abs=1e-3)
+    assert ranks[0]["scale"] == pytest.approx(expected["scale"], abs=1e-5)
+    assert ranks[0]["training"]["kept_step"] == expected["training"]["kept_step"]
+
+    # The run is whole, loads here without DeepSpeed, and differs from where it began.
+    rows = rank_cases.TASKS[learnt.get("task", "multi")][1]
+    run = load_run(folder, ScoringOptions(precision="fp32"))
+    assert_same([{"probabilities": probabilities(run, rows)}], expected)
+    trained, start = (
+        dict(each.network.base_model.named_parameters())
+        for each in (run.model, ClozeModel.from_pretrained(tiny(model, False)))
+    )
+    assert all(not trained[name].equal(weight) for name, weight in start.items() if weight.dim() == 2)
+
+    stage = spread.get("deepspeed_config", {"zero_optimization": {"stage": 1}})["zero_optimization"]["stage"]
+    sharing = spread.get("model_parallel_size", 1)
+    copies = len(ranks) // sharing
+    layers = sum(weight.numel() for name, weight in start.items() if weight.dim() == 2 and any(map(str.isdigit, name)))
+    shard = expected["parameters"] - layers * (1 - 1 / sharing)
+    for result in ranks:
+        assert result["parameters"] <= 1.02 * shard / (copies if stage == 3 else 1)
+        assert 0 < result["moments"] <= 1.02 * shard / (copies if stage else 1)
+
+
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_two_ranks_match_one_process(two, alone, tiny, out, name):
+    check_training(two[name], alone, tiny, out / name, *TWO_RANKS[name])
+
+
+@pytest.mark.parametrize("name", FOUR_RANKS)
+def test_tensor_with_data_parallelism_matches_one_process(four, alone, tiny, out, name):
+    assert len(four[name]) == 4
+    check_training(four[name], alone, tiny, out / name, *FOUR_RANKS[name])
+
+
+@pytest.mark.parametrize("name", SCORING)
+def test_each_row_is_scored_once_and_in_order(two, alone, name):
+    model, what, spread = SCORING[name]
+    expected = alone("score", model, what)
+    assert_same(two[name], expected)
+    assert all((result["parameters"] < expected["parameters"]) == bool(spread) for result in two[name])
+
+
+def test_scoring_with_more_ranks_than_rows(four, alone):
+    assert_same(four["score"], alone("score", "gpt2", {"task": "choice"}))
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_resuming_is_exact_even_with_dropout(two, out, launch_of_two, name):
+    assert two[f"broken-{name}"] == [{"error": ""}] * 2
+    assert launch_of_two[1].count("resuming after step 6") == len(RESUMED) + 1
+    assert two[f"resumed-{name}"][0]["training"] == two[f"whole-{name}"][0]["training"]
+    resumed, whole = (load_run(out / f"{kind}-{name}").model.network.state_dict() for kind in ("broken", "whole"))
+    assert all(torch.equal(resumed[key], whole[key]) for key in whole)
+    checkpoints = sorted((out / f"broken-{name}/checkpoints").iterdir())
+    assert [path.name for path in checkpoints] == ["step-00000006", "step-00000009"]
+    assert {path.name[:6] for path in checkpoints[-1].glob("*.safetensors")} == {"rank-0", "rank-1"}
+
+
+def test_resuming_on_another_number_of_ranks(two, four, alone, case, out, caplog):
+    expected = alone("train", "gpt2", {"dev": True, "eval_interval": 2})
+    shutil.copytree(out / "to-move", out / "on-one")
+    on_one = rank_cases.run_case(**case("train", "gpt2", "on-one", **RESUMABLE))
+    assert "resuming after step 6" in caplog.text
+    for ranks in ([on_one], two["from-one"], four["on-four"]):
+        assert_same(ranks, expected)
+        assert losses(ranks[0]) == pytest.approx(losses(expected), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["0", "3", "split"])
+def test_bf16_stays_near_fp32_and_saves_fp32_weights(two, alone, out, name):
+    assert_same(two[f"bf16-{name}"], alone("train", "llama", {}), tolerance=0.03)
+    weight = load_run(out / f"bf16-{name}", ScoringOptions(precision="fp32")).model.network.lm_head.weight
+    assert not weight.bfloat16().float().equal(weight)
+
+
+def test_a_config_with_large_batches_of_its_own_still_trains(two, alone, launch_of_two):
+    settings = {"lr": 4e-4, "weight_decay": 0.02, "adam_betas": [0.9, 0.98], "adam_epsilon": 1e-6, "max_grad_norm": 0.5}
+    assert_same(two["large"], alone("train", "bert", {"steps": 2, "batch_size": 13, **settings}))
+    assert launch_of_two[1].count("is overridden: precision fp32 in place of fp16, the trainer's own scheduler") == 1
+
+
+def test_a_config_of_auto_values(two, alone):
+    assert_same(two["auto"], alone("train", "roberta", {}))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_an_error_on_every_rank(two, out, name):
+    assert all(FAULTS[name][2] in result["error"] for result in two[name])
+    assert not (out / name).exists()
+
+
+def test_heads_that_do_not_divide_are_an_error(four):
+    assert all("num_key_value_heads, 2, doesn't divide among 4" in result["error"] for result in four["indivisible"])
+    assert "ZeRO stage 3" in four["indivisible"][0]["error"]
+
+
+@pytest.mark.parametrize("name", ["split", "zero-3"])
+def test_no_rank_holds_the_whole_model_while_loading(two, name):
+    whole = 4 * 12 * 512**2 * 8
+    assert all(0.1 * whole < result["peak"] < 0.85 * whole for result in two[f"load-{name}"])
+
+
+@pytest.mark.parametrize("number", range(len(SCRIPTED)))
+def test_the_example_script_trains_glm_on_two_ranks(two, out, tiny, number):
+    name = SCRIPTED[number][0]
+    assert [result["status"] for result in two[f"script-{number}"]] == [0, 0]
+    rows = load_task(name).read(out / f"{name}.{OFFICIAL[name][0]}")
+    run = load_run(out / f"script-{number}")
+    assert run.training["settings"]["steps"] == 2 * len(rows)
+    assert run.evaluate(rows).loss == pytest.approx(run.training["dev"]["loss"], abs=0.02)
+    untrained = zero_shot(name, tiny("glm"), PromptOptions(pattern=(0,), calibrate=False))
+    assert probabilities(run, rows).tolist() != probabilities(untrained, rows).tolist()
+
+
+def test_only_rank_0_logs_and_writes_results(two, out, launch_of_two, cli):
+    assert all(result["status"] == 0 for name in two if name.startswith("cli-") for result in two[name])
+    assert launch_of_two[1].count(f"saved the run in {out / 'cli'}\n") == 1
+    first, second = two["cli-evaluate"]
+    assert (json.loads(first["printed"])["examples"], second["printed"]) == (2, "")
+    expected = cli("predict", "--run", out / "cli", "--data", out / "qqp.tsv").out.splitlines()
+    for line, own in zip((out / "cli.jsonl").read_text().splitlines(), expected, strict=True):
+        assert json.loads(line)["probabilities"] == pytest.approx(json.loads(own)["probabilities"], abs=0.02)
