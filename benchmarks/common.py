@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import argparse
+import logging
 import platform
 import time
 from pathlib import Path
@@ -32,6 +33,19 @@ def seconds(work, repeats=1):
         work()
         timings.append(time.perf_counter() - start)
     return min(timings)
+
+
+class StepClock(logging.Handler):
+    """Notes when each step's log line comes, which leaves loading and the first step out of a rate."""
+
+    def __init__(self):
+        super().__init__()
+        self.times = []
+        logging.getLogger("flagprompt").addHandler(self)
+
+    def emit(self, record):
+        if record.getMessage().startswith("step "):
+            self.times.append(time.time())
 
 
 def report(name, value, target=None, is_met=None):

@@ -1,14 +1,12 @@
 """Scoring and training on RTE, as ratios to a PET-style loop and to the machine's limit, all in one run."""
 
-import logging
 import subprocess
 import sys
-import time
 
 import torch
 import transformers
 
-from common import parser, print_machine, report, seconds
+from common import StepClock, parser, print_machine, report, seconds
 from flagprompt import ClozeModel, PromptOptions, ScoringOptions, Trainer, collate_strategy, load_task, zero_shot
 from flagprompt.models import Hardware
 
@@ -60,18 +58,6 @@ class PetStyle:
         self.optimizer.zero_grad()
 
 
-class StepClock(logging.Handler):
-    """Notes when each step's log line comes, which leaves loading and the first step out of the rate."""
-
-    def __init__(self):
-        super().__init__()
-        self.times = []
-
-    def emit(self, record):
-        if record.getMessage().startswith("step "):
-            self.times.append(time.perf_counter())
-
-
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--steps", type=int, default=6)
@@ -98,7 +84,6 @@ def main():
     predictor = zero_shot(task, model, PromptOptions(pattern=(0,), max_length=256), cpu)
     scoring = len(rows) / seconds(lambda: predictor.predict(rows))
     clock = StepClock()
-    logging.getLogger("flagprompt").addHandler(clock)
     trainer = Trainer(steps=options.steps + 1, batch_size=BATCH, log_interval=1, drop_last=True, device="cpu")
     trainer.train(model, rows, collate_fn=strategy)
     training = BATCH * options.steps / (clock.times[-1] - clock.times[0])

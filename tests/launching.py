@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -45,6 +46,12 @@ class Job:
         with suppress(psutil.Error):
             self._family = psutil.Process(self.process.pid).children(recursive=True) or self._family
         return self._family
+
+    def wait_for(self, text, seconds=300):
+        deadline = time.monotonic() + seconds
+        while text not in self.output:
+            assert self.process.poll() is None and time.monotonic() < deadline, self.output[-3000:]
+            time.sleep(0.1)
 
     def wait(self, seconds=300):
         try:

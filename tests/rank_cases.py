@@ -6,7 +6,9 @@ Run as a script, it works through a JSON file of cases and writes each rank's re
 import json
 import os
 import runpy
+import signal
 import sys
+import time
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -51,12 +53,19 @@ class Watched(LabelLoss):
 
     def forward(self, model, batch):
         self.seeds.add(torch.initial_seed())  # each step has its own
-        if len(self.seeds) == self.fault_step and self.fault != "nan":
-            raise {"interrupt": KeyboardInterrupt, "memory": torch.OutOfMemoryError}[self.fault]
+        fault = self.fault if len(self.seeds) == self.fault_step else None
+        if fault in ("interrupt", "memory"):
+            raise KeyboardInterrupt if fault == "interrupt" else torch.OutOfMemoryError
+        if fault == "term":
+            signal.raise_signal(signal.SIGTERM)
+        if fault == "kill" and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGKILL)
+        if fault == "stall" and os.environ["RANK"] == "1":
+            time.sleep(600)
         if not self.held or len(self.seeds) == 2:
             self.held = {"parameters": held_parameters(model), "moments": held_moments(model)}
         loss, count = super().forward(model, batch)
-        if len(self.seeds) == self.fault_step and os.environ["RANK"] == "1":
+        if fault == "nan" and os.environ["RANK"] == "1":
             loss = loss * float("nan")
         if self.scale is None:
             return loss, count
@@ -143,8 +152,11 @@ def run_case(kind, **arguments):
 
 
 if __name__ == "__main__":
-    path, results = Path(sys.argv[-1]), {}
+    path, results, start = Path(sys.argv[-1]), {}, time.monotonic()
     for name, case in json.loads(path.read_text()).items():
-        print(f"case {name}", file=sys.stderr, flush=True)
-        results[name] = run_case(**case)
+        print(f"case {name} at {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+        if case["kind"] != "command":
+            case.setdefault("rank_timeout", 120)
+        # A lone case is a job like a user's, whose errors end the process.
+        results[name] = run_case(**case) if name != "job" else globals()[case.pop("kind")](**case)
     path.with_name(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(results))

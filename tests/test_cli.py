@@ -89,7 +89,7 @@ def test_predictions_stand_beside_the_input_and_formulas_stay_text(cli, run, wri
         header, *rows = csv.reader(out.read_text(encoding="utf-8-sig").splitlines())
         texts = [f"'{text}" for text in texts[:4]] + texts[4:]
     else:
-        header, *rows = CalamineWorkbook.from_path(out, load_merged_cells=False).get_sheet_by_index(0).to_python()
+        header, *rows = CalamineWorkbook.from_path(out).get_sheet_by_index(0, load_merged_cells=False).to_python()
     assert header == ["id", "text", "prediction", "new_prediction", "probability"]
     assert [row[:3] for row in rows] == [["007", text, "old"] for text in texts]
     assert {row[3] for row in rows} <= {"negative", "positive"}

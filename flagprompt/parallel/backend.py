@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -21,6 +22,7 @@ with redirect_stdout(sys.stderr):
 
 if not is_main_rank():
     utils.logger.setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's own calls
 # On a CPU the first collective would compile this for a minute, and hang for good behind a stale build lock.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
@@ -68,6 +70,19 @@ class Partitioner:
             self._first = parameter
         else:
             self._first.convert_to_zero_parameters(param_list=[parameter])
+
+
+def protect_recomputed(layers: list[nn.Module], are_shared: bool) -> None:
+    """Stage 3 frees a recomputed layer's weights before their gradients arrive, unless it fetches the layer whole.
+
+    A layer that is fetched whole may run only once in a pass, so ALBERT's one shared layer stays gathered instead.
+    """
+    for layer in layers:
+        if are_shared:
+            for parameter in layer.parameters():
+                parameter.ds_persist = True  # type: ignore[attr-defined]
+        else:
+            utils.set_z3_leaf_module(layer, True)
 
 
 def start_engine(

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.errors import FlagpromptError
 from flagprompt.launch import Launch, current_launch
 from flagprompt.models import Hardware
 from flagprompt.options import ScoringOptions
+from flagprompt.parallel.watchdog import watching_ranks
 
 T = TypeVar("T")
 
@@ -117,18 +118,6 @@ def topology(tensor_size: int, timeout: float) -> Topology:
     return Topology(group(grid), group(grid.T))
 
 
-@contextmanager
-def reporting_lost_ranks() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
-            raise
-        raise FlagpromptError(
-            f"another rank has died, or didn't answer within rank_timeout ({first_line(error)[-160:]})"
-        ) from None
-
-
 def _connect(launch: Launch, device: torch.device, timeout: float) -> None:
     if "MASTER_ADDR" not in os.environ:
         raise FlagpromptError(
@@ -146,6 +135,6 @@ def _connect(launch: Launch, device: torch.device, timeout: float) -> None:
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
-    with reporting_lost_ranks():
+    with watching_ranks():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

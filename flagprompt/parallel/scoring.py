@@ -14,8 +14,9 @@ from flagprompt.models.layout import Shape
 from flagprompt.models.scoring import Scores, score_labels
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.config import Config
-from flagprompt.parallel.ranks import reporting_lost_ranks
+from flagprompt.parallel.ranks import Ranks
 from flagprompt.parallel.shards import Shards
+from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.tasks import PVP
 
 
@@ -34,7 +35,8 @@ def deal(shapes: Sequence[Shape], hands: int) -> list[list[int]]:
 def score_on_ranks(
     model: Model, records: Batch, options: ScoringOptions, advance: Callable[[int], None]
 ) -> list[Scores]:
-    with reporting_lost_ranks():
+    Ranks.join(options)
+    with watching_ranks():
         shards = _shards(model, options)
         if len(set(shards.ranks.gather(hash(tuple((*each.before, *each.after) for each in records.records))))) > 1:
             raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
@@ -60,7 +62,7 @@ def _shards(model: Model, options: ScoringOptions) -> Shards:
     if isinstance(held, Shards) and held.options == options:
         return held
     shards = Shards(model, options, config)
-    shards.load(model)
+    shards.load()
     return shards
 
 

@@ -10,6 +10,7 @@ from torch import distributed as dist
 
 from flagprompt.errors import located
 from flagprompt.models import Hardware, Model
+from flagprompt.models.activations import layers_of
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.config import Config
 from flagprompt.parallel.ranks import Ranks, topology
@@ -19,9 +20,9 @@ from flagprompt.parallel.tensor import Split, split_layers
 class _Root(nn.Module):
     """What DeepSpeed wraps. Stage 3 follows a pass only if it starts here."""
 
-    def __init__(self, content: nn.Module) -> None:
+    def __init__(self, *content: nn.Module) -> None:
         super().__init__()
-        self.content = content
+        self.content = nn.ModuleList(content)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
@@ -48,10 +49,10 @@ class Shards:
                 check_config(self._config, self.topology)
         self.splits: dict[nn.Parameter, Split] = {}
         self.engine: Any = None
-        self._in_lockstep = False
+        self._in_lockstep = self._is_busy = False
 
-    def load(self, content: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None = None) -> None:
-        """Read this rank's share of the weights. `content` is the model, or a module that holds it.
+    def load(self, *companions: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None = None) -> None:
+        """Read this rank's share of the weights. `companions` are trained with the model.
 
         Each tensor goes from the mapped file to its shard before the next is touched.
         """
@@ -65,11 +66,12 @@ class Shards:
             self.hardware.place(network, narrow=True)
             return
 
-        from flagprompt.parallel.backend import Partitioner, start_engine
+        from flagprompt.parallel.backend import Partitioner, protect_recomputed, start_engine
 
         device, dtype = self.hardware.device, self.hardware.dtype
         partition = Partitioner(self._config, self.topology, dtype)
-        for parameter in content.parameters():
+        root = _Root(network, *companions)
+        for parameter in root.parameters():
             split = self.splits.get(parameter)
             # Always a copy: the file stays mapped for as long as any tensor points into it.
             parameter.data = (split.shard(parameter.data) if split else parameter.data).to(
@@ -79,29 +81,31 @@ class Shards:
             parameter.tensor_model_parallel = split is not None  # type: ignore[attr-defined]
             if self._is_stage_3:
                 partition(parameter)
-        for buffer in content.buffers():
+        for buffer in root.buffers():
             buffer.data = buffer.data.to(device, copy=True)
+        if self._is_stage_3 and getattr(self.options, "checkpoint_activations", False):
+            protect_recomputed(layers_of(network), are_shared=hasattr(network.config, "num_hidden_groups"))
         optimizer = None if make_optimizer is None else make_optimizer()
-        self.engine = start_engine(_Root(content), optimizer, self._config, self.topology)
+        self.engine = start_engine(root, optimizer, self._config, self.topology)
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
-        if not self._in_lockstep:
-            return work()
-        self._anyone_busy(True)
-        return self.engine.module(work)
+        if self._is_busy:
+            self._anyone_busy()
+        return self.engine.module(work) if self._in_lockstep else work()
 
     @contextmanager
-    def lockstep(self, idle_work: Callable[[], object]) -> Iterator[None]:
-        """Under stage 3 a pass needs every rank's weights, so a rank that is done does `idle_work` until all are."""
-        self._in_lockstep = self._is_stage_3
+    def lockstep(self, one_pass: Callable[[], object]) -> Iterator[None]:
+        """Under stage 3 a pass needs every rank's weights, so a rank that is done repeats `one_pass` until all are."""
+        self._in_lockstep = self._is_busy = self._is_stage_3
         try:
             yield
+            self._is_busy = False
+            while self._in_lockstep and self._anyone_busy():
+                one_pass()
         finally:
-            self._in_lockstep = False
-        while self._is_stage_3 and self._anyone_busy(False):
-            self.engine.module(idle_work)
+            self._in_lockstep = self._is_busy = False
 
-    def _anyone_busy(self, is_busy: bool) -> bool:
-        votes = torch.tensor(int(is_busy), device=self.hardware.device)
+    def _anyone_busy(self) -> bool:
+        votes = torch.tensor(int(self._is_busy), device=self.hardware.device)
         dist.all_reduce(votes, group=self.topology.data.handle)
         return bool(votes)

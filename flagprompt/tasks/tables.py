@@ -112,11 +112,11 @@ def _read_workbook(path: Path, is_header: IsHeader, layout: Sequence[str], sheet
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        with CalamineWorkbook.from_path(path, load_merged_cells=False) as workbook:
+        with CalamineWorkbook.from_path(path) as workbook:
             if sheet is not None and sheet not in workbook.sheet_names:
                 raise unknown("sheet", sheet, workbook.sheet_names)
             grids = {
-                name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                name: workbook.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
                 for name in (workbook.sheet_names if sheet is None else [sheet])
             }
     except (CalamineError, OSError) as error:

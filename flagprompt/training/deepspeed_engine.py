@@ -10,12 +10,12 @@ from transformers import set_seed
 
 from flagprompt.cloze import Batch
 from flagprompt.models import Hardware
+from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import Budget, out_of_memory_on_ranks
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel import backend
 from flagprompt.parallel.scoring import deal
 from flagprompt.parallel.shards import Shards
-from flagprompt.training.activations import set_checkpointing
 from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee
 from flagprompt.training.schedule import Schedule
 
@@ -28,7 +28,7 @@ class DeepSpeedEngine(Engine):
     def __init__(self, trainee: Trainee, schedule: Schedule, options: TrainingOptions, shards: Shards) -> None:
         self._trainee, self._shards, self._max_norm = trainee, shards, schedule.max_grad_norm
         set_seed(options.seed)  # for a new head
-        shards.load(trainee, lambda: trainee.optimizer(schedule))
+        shards.load(trainee.objective, make_optimizer=lambda: trainee.optimizer(schedule))
         set_checkpointing(trainee.model.network, options.checkpoint_activations)
         trainee.train()
         self.ranks, self.tensors, self.best = shards.ranks, trainee.changing_tensors(), {}

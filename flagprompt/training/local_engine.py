@@ -8,10 +8,10 @@ from transformers import set_seed
 
 from flagprompt.cloze import Batch
 from flagprompt.models import Hardware
+from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import Budget
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.training.activations import set_checkpointing
 from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee
 from flagprompt.training.schedule import Schedule
 

@@ -11,8 +11,9 @@ from flagprompt.launch import current_launch
 from flagprompt.models import Hardware, Model
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.config import Config
-from flagprompt.parallel.ranks import Ranks, reporting_lost_ranks
+from flagprompt.parallel.ranks import Ranks
 from flagprompt.parallel.shards import Shards
+from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.predictors import ModelPredictor, Predictor, calibrate, load_run
 from flagprompt.predictors.calibration import check_calibratable
 from flagprompt.predictors.run_folder import write_run
@@ -82,7 +83,7 @@ class Trainer:
         evaluate = partial(predictor.evaluate, dev, self.metrics) if dev else None
 
         ranks = Ranks.join(options)
-        with reporting_lost_ranks(), open_workspace(ranks, settings, options) as workspace:
+        with watching_ranks(), open_workspace(ranks, settings, options) as workspace:
             folder, state = workspace.folder, workspace.start
             if state is None:
                 log.info("%s holds this run, finished", folder)

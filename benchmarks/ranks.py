@@ -1,0 +1,129 @@
+"""Memory, speed and start-up time on two CPU ranks, against one process in the same run. Linux only."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import transformers
+
+from common import StepClock, print_machine, report
+from flagprompt import ClozeModel, Trainer, collate_strategy, load_task
+
+EXAMPLES = Path(__file__).parents[1] / "examples/tickets"
+LAUNCHER = [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus", "2", "--master_addr", "127.0.0.1"]
+
+
+def make_model(folder, width, layers):
+    """Random weights, and a vocabulary of single letters, so that the layers dominate."""
+    letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
+    words = [word for pvp in load_task(EXAMPLES / "task.toml").pvps[:1] for word in pvp.verbalizer.values()]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters), *words]
+    transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
+    sizes = {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "intermediate_size": 4 * width,
+        "num_attention_heads": 4,
+    }
+    network = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokens), **sizes))
+    network.save_pretrained(folder)
+    return network.num_parameters()
+
+
+def peak_bytes():
+    """Not getrusage's figure, which a process inherits from its parent."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+
+def work(job):
+    """One rank's training. Its figures go to a file in the job's folder."""
+    task, folder = load_task(EXAMPLES / "task.toml"), Path(job["folder"])
+    model = ClozeModel.from_pretrained(job["model"])
+    if "RANK" in os.environ:
+        import flagprompt.parallel.backend  # noqa: F401 (an idle rank has DeepSpeed loaded)
+    idle, clock = peak_bytes(), StepClock()
+    trainer = Trainer(
+        save_dir=folder / "run", overwrite=True, log_interval=1, precision="fp32", device="cpu", **job["options"]
+    )
+    trainer.train(
+        model,
+        task.read(EXAMPLES / "train.csv"),
+        collate_fn=collate_strategy(task, model.tokenizer, max_length=job["tokens"]),
+    )
+    figures = {"memory": peak_bytes() - idle, "times": clock.times}
+    (folder / f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
+
+
+def run(folder, model, is_launched, tokens=None, **options):
+    """The largest rank's memory, rank 0's seconds a step, and the seconds until its first step."""
+    for old in folder.glob("rank-*.json"):
+        old.unlink()
+    job = json.dumps({"folder": str(folder), "model": str(model), "tokens": tokens, "options": options})
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
+    environment["TORCH_EXTENSIONS_DIR"] = str(folder / "compiled")
+    start = time.time()
+    words = [*(LAUNCHER if is_launched else [sys.executable]), __file__, "--job", job]
+    finished = subprocess.run(words, env=environment, capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(finished.stderr)
+    ranks = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
+    times = ranks[0]["times"]
+    return max(rank["memory"] for rank in ranks), (times[-1] - times[0]) / (len(times) - 1), times[0] - start
+
+
+def memory(folder):
+    parameters = make_model(folder / "large", width=1024, layers=16)
+    small_batches = {"tokens": 32, "steps": 3, "batch_size": 2, "save_interval": 2}
+    setups = {"one process": None, "model_parallel_size 2": {"model_parallel_size": 2}}
+    setups |= {f"ZeRO stage {stage}": {"deepspeed_config": {"zero_optimization": {"stage": stage}}} for stage in (1, 3)}
+    peaks = {}
+    for name, spread in setups.items():
+        peaks[name] = run(folder, folder / "large", spread is not None, **small_batches, **spread or {})[0]
+        measured = f"{peaks[name] / 1e9:.2f} GB, {peaks[name] / parameters:.1f} bytes a parameter"
+        report(f"{parameters / 1e6:.0f}M parameters, {name}", measured)
+    share = peaks["model_parallel_size 2"] / peaks["one process"]
+    report("a rank's memory at model_parallel_size 2, of one process's", f"{share:.0%}", "60%", share <= 0.6)
+
+
+def speed(folder):
+    one, two = (
+        run(folder, "FacebookAI/roberta-base", is_launched, steps=5, batch_size=32)[1] for is_launched in (False, True)
+    )
+    report("roberta-base, seconds a step of 32 rows", f"one thread {one:.1f}, two ranks of one {two:.1f}")
+    report("two data-parallel ranks against one process", f"{one / two:.2f}x", "1.5x", one / two >= 1.5)
+
+
+def start_up(folder):
+    make_model(folder / "tiny", width=32, layers=2)
+    waited = run(folder, folder / "tiny", True, steps=2)[2]
+    compiled = len(list(folder.glob("compiled/**/*.so")))
+    report(
+        "launch to first step on two ranks",
+        f"{waited:.1f} s, {compiled} compiled",
+        "25 s, none",
+        waited <= 25 and not compiled,
+    )
+
+
+CASES = {"memory": memory, "speed": speed, "start": start_up}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.job:
+        work(json.loads(arguments.job))
+    else:
+        print_machine()
+        transformers.logging.disable_progress_bar()
+        with tempfile.TemporaryDirectory() as scratch:
+            for case in [CASES[name] for name in arguments.cases or CASES]:
+                case(Path(scratch))

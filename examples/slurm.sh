@@ -1,0 +1,27 @@
+#!/bin/bash
+# One task for each GPU, with no launcher and no ssh. The arguments go to `flagprompt train`:
+#
+#   sbatch examples/slurm.sh --task qqp --train datasets/QQP/train.tsv --model models/glm-10b --method finetune \
+#       --out runs/qqp --model-parallel-size 4 --deepspeed-config deepspeed.json
+#
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=4:00:00
+#SBATCH --requeue
+# Five minutes before the time is up, the tasks save a checkpoint and stop.
+#SBATCH --signal=TERM@300
+set -eu
+
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+export MASTER_ADDR MASTER_PORT
+
+status=0
+srun --kill-on-bad-exit flagprompt train --resume "$@" || status=$?
+# 75 means that it stopped with a checkpoint, so the same script can go on from there.
+if [ "$status" -eq 75 ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

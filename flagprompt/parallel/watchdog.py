@@ -1,0 +1,49 @@
+"""Makes the whole job end when one rank dies or stalls."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from torch import distributed as dist
+
+from flagprompt.errors import FlagpromptError, first_line
+
+_GAVE_UP = "flagprompt/gave-up"
+_SECONDS_BETWEEN_LOOKS = 5
+
+
+@contextmanager
+def watching_ranks() -> Iterator[None]:
+    """A rank that loses another raises an error. The stalled rank itself is ended once the others have given up."""
+    done = threading.Event()
+    if dist.is_initialized():
+        threading.Thread(target=_watch, args=(dist.group.WORLD.get_group_store(), done), daemon=True).start()  # type: ignore[union-attr]
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        if dist.is_initialized():
+            with suppress(RuntimeError):
+                dist.group.WORLD.get_group_store().set(_GAVE_UP, "")  # type: ignore[union-attr]
+        raise FlagpromptError(
+            f"another rank has died, or didn't answer within rank_timeout ({first_line(error)[-160:]})"
+        ) from None
+    finally:
+        done.set()
+
+
+def _watch(store: dist.Store, done: threading.Event) -> None:
+    with suppress(RuntimeError):  # the store is gone with rank 0
+        while not done.wait(_SECONDS_BETWEEN_LOOKS) and not store.check([_GAVE_UP]):
+            pass
+    # A rank that is merely in mid-step meets the error itself, and says so.
+    if not done.wait(2 * _SECONDS_BETWEEN_LOOKS):
+        print(
+            f"error on rank {os.environ.get('RANK')}: the other ranks have given up on this one",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)
