@@ -14,6 +14,8 @@ import psutil
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+# With a fixed threshold, freed tensors go back to the system, so that memory can be measured.
+ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 ENVIRONMENT |= {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 
 

@@ -3,6 +3,7 @@
 Run as a script, it works through a JSON file of cases and writes each rank's results beside it.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -28,6 +29,8 @@ from flagprompt import (
 )
 from flagprompt.cli import main
 from flagprompt.cloze import head_strategy
+from flagprompt.parallel.config import Config
+from flagprompt.parallel.shards import Shards
 from samples import MULTI, choice_rows, choice_task, probabilities, reviews, sentiment
 
 TASKS = {
@@ -119,6 +122,7 @@ def private_memory():
 
 def load(folder, out, **settings):
     """The most private memory that loading takes at any tensor's copy."""
+    gc.collect()
     model, peak, start = ClozeModel.from_pretrained(folder), [0], private_memory()
 
     class Sampling(torch.overrides.TorchFunctionMode):
@@ -128,7 +132,8 @@ def load(folder, out, **settings):
             return function(*args, **kwargs or {})
 
     with Sampling():
-        zero_shot(sentiment(), model, PromptOptions(), ScoringOptions(precision="fp32", **settings))
+        options = ScoringOptions(precision="fp32", **settings)
+        Shards(model, options, Config.load(options.deepspeed_config)).load()
     return {"peak": peak[0]}
 
 

@@ -31,8 +31,12 @@ _PASSED_ON = """zero_optimization fp16 bf16 bfloat16 data_types communication_da
 _UNSUPPORTED = """amp torch_autocast sparse_gradients pipeline hybrid_engine elasticity autotuning compile nebula
     data_efficiency curriculum_learning compression_training sequence_parallel_size expert_parallel""".split()  # noqa: SIM905
 _USUAL_STAGE = 1
-# DeepSpeed's own default reserves gigabytes, whatever the model's size.
-_USUAL_BUCKET = 20_000_000
+# DeepSpeed's defaults for its buffers, in parameters. They suit the largest models, and would hold a smaller one whole.
+_BUFFERS = {
+    **dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 5 * 10**8),
+    **dict.fromkeys(("sub_group_size", "stage3_max_live_parameters", "stage3_max_reuse_distance"), 10**9),
+    "stage3_prefetch_bucket_size": 5 * 10**7,
+}
 
 
 @dataclass(frozen=True)
@@ -128,12 +132,7 @@ class Config:
 
     def for_engine(self, precision: str, tensor_size: int, data_size: int, max_grad_norm: float = 0) -> dict[str, Any]:
         """What DeepSpeed is given. Its batch settings are nominal, as the caller says where each step ends."""
-        zero: dict[str, Any] = {
-            "reduce_bucket_size": _USUAL_BUCKET,
-            "allgather_bucket_size": _USUAL_BUCKET,
-            "stage": self.stage,
-        }
-        zero |= self._section("zero_optimization")
+        zero: dict[str, Any] = {"stage": self.stage, **self._section("zero_optimization")}
         for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
             if zero.pop(old, False):
                 zero.setdefault(new, {"device": "cpu"})
@@ -154,6 +153,12 @@ class Config:
             "gradient_accumulation_steps": 2,  # above 1, or offloading overwrites gradients where it should add them
             "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own Adam would have to be compiled
         }
+
+
+def with_buffer_sizes(config: dict[str, Any], parameters: int) -> dict[str, Any]:
+    """Each buffer that an engine's config leaves open gets room for a twentieth of the model."""
+    sizes = {key: min(usual, max(parameters // 20, 2**16)) for key, usual in _BUFFERS.items()}
+    return {**config, "zero_optimization": sizes | config["zero_optimization"]}
 
 
 def _parse(path: Path) -> Mapping[str, Any]:

@@ -137,4 +137,10 @@ def _connect(launch: Launch, device: torch.device, timeout: float) -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     with watching_ranks():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    topology.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

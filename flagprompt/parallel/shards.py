@@ -12,7 +12,7 @@ from flagprompt.errors import located
 from flagprompt.models import Hardware, Model
 from flagprompt.models.activations import layers_of
 from flagprompt.options import ScoringOptions
-from flagprompt.parallel.config import Config
+from flagprompt.parallel.config import Config, with_buffer_sizes
 from flagprompt.parallel.ranks import Ranks, topology
 from flagprompt.parallel.tensor import Split, split_layers
 
@@ -69,7 +69,8 @@ class Shards:
         from flagprompt.parallel.backend import Partitioner, protect_recomputed, start_engine
 
         device, dtype = self.hardware.device, self.hardware.dtype
-        partition = Partitioner(self._config, self.topology, dtype)
+        config = with_buffer_sizes(self._config, network.num_parameters())
+        partition = Partitioner(config, self.topology, dtype)
         root = _Root(network, *companions)
         for parameter in root.parameters():
             split = self.splits.get(parameter)
@@ -86,7 +87,7 @@ class Shards:
         if self._is_stage_3 and getattr(self.options, "checkpoint_activations", False):
             protect_recomputed(layers_of(network), are_shared=hasattr(network.config, "num_hidden_groups"))
         optimizer = None if make_optimizer is None else make_optimizer()
-        self.engine = start_engine(root, optimizer, self._config, self.topology)
+        self.engine = start_engine(root, optimizer, config, self.topology)
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:
         if self._is_busy:

@@ -17,22 +17,27 @@ _SECONDS_BETWEEN_LOOKS = 5
 @contextmanager
 def watching_ranks() -> Iterator[None]:
     """A rank that loses another raises an error. The stalled rank itself is ended once the others have given up."""
+    store = dist.group.WORLD.get_group_store() if dist.is_initialized() else None  # type: ignore[union-attr]
     done = threading.Event()
-    if dist.is_initialized():
-        threading.Thread(target=_watch, args=(dist.group.WORLD.get_group_store(), done), daemon=True).start()  # type: ignore[union-attr]
+    watcher = threading.Thread(target=_watch, args=(store, done), daemon=True)
+    if store is not None:
+        watcher.start()
     try:
         yield
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):
             raise
-        if dist.is_initialized():
+        if store is not None:
             with suppress(RuntimeError):
-                dist.group.WORLD.get_group_store().set(_GAVE_UP, "")  # type: ignore[union-attr]
+                store.set(_GAVE_UP, "")
         raise FlagpromptError(
             f"another rank has died, or didn't answer within rank_timeout ({first_line(error)[-160:]})"
         ) from None
     finally:
         done.set()
+        if store is not None:
+            # A thread that is still inside torch when Python exits aborts the process.
+            watcher.join(_SECONDS_BETWEEN_LOOKS)
 
 
 def _watch(store: dist.Store, done: threading.Event) -> None:

@@ -1,0 +1,63 @@
+"""The commands and programs in the docs run, with a tiny model in place of the real one."""
+
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from flagprompt import Task
+from flagprompt.hub import fetch
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    return [
+        block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    ]
+
+
+@pytest.fixture
+def checkout(tiny, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "flagprompt.models.cloze_model.fetch", lambda name, *_: fetch(name if Path(name).exists() else tiny("roberta"))
+    )
+    return tmp_path
+
+
+def test_the_readmes_commands(checkout, cli):
+    lines = [line for block in blocks("sh", PAGES[:1]) for line in block.splitlines() if line.startswith("flagprompt")]
+    outputs = [cli(*shlex.split(line)[1:]).out for line in lines]
+    assert sum("accuracy: " in output for output in outputs) == 2
+    assert len((checkout / "sorted.csv").read_text().splitlines()) == 33
+
+
+def test_the_demos_commands(checkout, cli):
+    recipe = re.search(r"^demo:.*\n((?:\t.*\n)+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+    outputs = [cli(*shlex.split(line)[1:]).out for line in recipe.replace("\\\n", " ").splitlines()]
+    assert outputs[-1].startswith("examples: 32\naccuracy: ")
+
+
+@pytest.mark.parametrize("program", blocks("python"), ids=range(len(blocks("python"))))
+def test_programs(checkout, capsys, program):
+    exec(program, {})
+    assert re.search(r"0\.\d+", capsys.readouterr().out)
+
+
+def test_task_files():
+    assert [len(msgspec.convert({"name": "x", **tomllib.loads(block)}, Task).pvps) for block in blocks("toml")] == [1]
+
+
+def test_links_lead_somewhere():
+    links = [
+        page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    ]
+    assert len(links) > 5
+    assert [link for link in links if not link.exists()] == []
