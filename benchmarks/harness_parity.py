@@ -6,6 +6,7 @@ Needs `pip install "lm_eval[hf]"` beside flagprompt, best in an environment of i
 import torch
 from lm_eval.models.huggingface import HFLM
 from msgspec.structs import replace
+from safetensors.torch import load_file
 
 from common import parser, report
 from flagprompt import ClozeModel, collate_strategy, load_task
@@ -18,6 +19,10 @@ def largest_difference(name, rows):
         ours = model(batch).scores.flatten()
     # The harness loads its own copy of the model.
     harness = HFLM(str(model.source.folder), device="cpu", dtype="float32", batch_size=1, use_kernels=False)
+    # It then ties the output matrix to the embeddings, which is wrong for FLAN-T5, so the checkpoint's is put back.
+    stored = load_file(model.source.folder / "model.safetensors")
+    if "lm_head.weight" in stored:
+        harness.model.lm_head.weight = torch.nn.Parameter(stored["lm_head.weight"])
     requests = [(None, record.before, list(answer)) for record in batch.records for answer in record.answers]
     theirs = torch.tensor([score for score, _ in harness._loglikelihood_tokens(requests, disable_tqdm=True)])
     return float((ours - theirs).abs().max())

@@ -48,9 +48,8 @@ def work(job):
     if "RANK" in os.environ:
         import flagprompt.parallel.backend  # noqa: F401 (an idle rank has DeepSpeed loaded)
     idle, clock = peak_bytes(), StepClock()
-    trainer = Trainer(
-        save_dir=folder / "run", overwrite=True, log_interval=1, precision="fp32", device="cpu", **job["options"]
-    )
+    usual = {"save_dir": folder / "run", "overwrite": True, "log_interval": 1, "precision": "fp32", "device": "cpu"}
+    trainer = Trainer(**usual | job["options"])
     trainer.train(
         model,
         task.read(EXAMPLES / "train.csv"),
@@ -77,18 +76,37 @@ def run(folder, model, is_launched, tokens=None, **options):
     return max(rank["memory"] for rank in ranks), (times[-1] - times[0]) / (len(times) - 1), times[0] - start
 
 
+def zero(stage):
+    return {"deepspeed_config": {"zero_optimization": {"stage": stage}}}
+
+
+# Each set-up's options (None for no launcher), and the bytes a parameter that docs/distributed.md calculates for it.
+SETUPS = {
+    "fp32, one process": (None, 16),
+    "fp32, model_parallel_size 2": ({"model_parallel_size": 2}, 16 / 2),
+    "fp32, ZeRO stage 1": (zero(1), 8 + 16 / 2),
+    "fp32, ZeRO stage 2": (zero(2), 4 + 16 / 2),
+    "fp32, ZeRO stage 3": (zero(3), 20 / 2),
+    "bf16, model_parallel_size 2": ({"model_parallel_size": 2, "precision": "bf16"}, 20 / 2),
+    "bf16, ZeRO stage 3": (zero(3) | {"precision": "bf16"}, 16 / 2),
+}
+
+
 def memory(folder):
-    parameters = make_model(folder / "large", width=1024, layers=16)
-    small_batches = {"tokens": 32, "steps": 3, "batch_size": 2, "save_interval": 2}
-    setups = {"one process": None, "model_parallel_size 2": {"model_parallel_size": 2}}
-    setups |= {f"ZeRO stage {stage}": {"deepspeed_config": {"zero_optimization": {"stage": stage}}} for stage in (1, 3)}
+    parameters = make_model(folder / "large", width=1024, layers=12)
+    print(
+        f"{parameters / 1e6:.0f}M parameters; peak memory above the idle process, with a checkpoint and the saved run"
+    )
+    small_batches = {"tokens": 28, "steps": 2, "batch_size": 2, "save_interval": 2}
     peaks = {}
-    for name, spread in setups.items():
+    for name, (spread, calculated) in SETUPS.items():
         peaks[name] = run(folder, folder / "large", spread is not None, **small_batches, **spread or {})[0]
-        measured = f"{peaks[name] / 1e9:.2f} GB, {peaks[name] / parameters:.1f} bytes a parameter"
-        report(f"{parameters / 1e6:.0f}M parameters, {name}", measured)
-    share = peaks["model_parallel_size 2"] / peaks["one process"]
-    report("a rank's memory at model_parallel_size 2, of one process's", f"{share:.0%}", "60%", share <= 0.6)
+        report(
+            name,
+            f"{peaks[name] / 1e9:.2f} GB, {peaks[name] / parameters:.1f} bytes a parameter ({calculated:g} calculated)",
+        )
+    share = peaks["fp32, model_parallel_size 2"] / peaks["fp32, one process"]
+    report("a rank at model_parallel_size 2, of one process", f"{share:.0%}", "60%", share <= 0.6)
 
 
 def speed(folder):

@@ -44,16 +44,9 @@ def check_launch(model_parallel_size: int, has_config: bool) -> None:
     if launch is not None and launch.size % model_parallel_size == 0:
         return
     program, *arguments = (word for word in sys.argv if not word.startswith("--local_rank"))
-    is_command = "flagprompt" in (Path(program).name, Path(program).parent.name) and Path(program).stem in (
-        "flagprompt",
-        "__main__",
-    )
-    words = [
-        "deepspeed",
-        "--num_gpus",
-        str(model_parallel_size),
-        *(["--module", "flagprompt"] if is_command else [program]),
-    ]
+    is_command = Path(program).name == "flagprompt" or Path(program).match("flagprompt/__main__.py")
+    target = ["--module", "flagprompt"] if is_command else [program]
+    words = ["deepspeed", "--num_gpus", str(model_parallel_size), *target]
     if launch is not None:
         cause = f"model_parallel_size {model_parallel_size} doesn't divide the number of ranks, {launch.size}"
     else:

@@ -10,9 +10,10 @@ import runpy
 import signal
 import sys
 import time
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -29,6 +30,7 @@ from flagprompt import (
 )
 from flagprompt.cli import main
 from flagprompt.cloze import head_strategy
+from flagprompt.models import Hardware
 from flagprompt.parallel.config import Config
 from flagprompt.parallel.shards import Shards
 from samples import MULTI, choice_rows, choice_task, probabilities, reviews, sentiment
@@ -102,6 +104,17 @@ def train(folder, out, task="multi", dev=False, objective=None, **settings):
         "scale": None if watched.scale is None else watched.scale.tolist(),
         **watched.held,
     }
+
+
+def train_in_fp16(**arguments):
+    """A CPU computes in fp16 too slowly for users, but well enough to test loss scaling."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(Hardware, "choose", lambda options: Hardware(torch.device("cpu"), "fp16")))
+        if "RANK" in os.environ:
+            from deepspeed.accelerator import get_accelerator
+
+            stack.enter_context(patch.object(get_accelerator(), "is_fp16_supported", lambda: True))
+        return train(**arguments, precision="fp16")
 
 
 def score(folder, out, task, counts=(1, 2, 3, 13), **settings):

@@ -132,6 +132,10 @@ def launch_of_two(case, out, tmp_path_factory):
     cases["from-one"] = case("train", "gpt2", "from-one", **RESUMABLE, **zero(3))
     for name, spread in {"0": zero(0), "3": zero(3), "split": SPLIT}.items():
         cases[f"bf16-{name}"] = case("train", "llama", f"bf16-{name}", precision="bf16", **spread)
+    for name, extra in {"fp16-whole": {}, "fp16-broken": BREAK, "fp16-resumed": {}}.items():
+        config = {"zero_optimization": {"stage": 2}, "fp16": {"initial_scale_power": 19, "hysteresis": 1}}
+        folder = name.replace("resumed", "broken")
+        cases[name] = case("train_in_fp16", "glm", folder, steps=20, deepspeed_config=config, **RESUMABLE, **extra)
     cases["large"] = case(
         "train", "bert", "large", batch_size=None, lr=None, steps=None, epochs=2, deepspeed_config=LARGE_BATCHES
     )
@@ -240,7 +244,7 @@ def test_scoring_with_more_ranks_than_rows(four, alone):
 @pytest.mark.parametrize("name", RESUMED)
 def test_resuming_is_exact_even_with_dropout(two, out, launch_of_two, name):
     assert two[f"broken-{name}"] == [{"error": ""}] * 2
-    assert launch_of_two[1].count("resuming after step 6") == len(RESUMED) + 1
+    assert launch_of_two[1].count("resuming after step 6") == len(RESUMED) + 2
     assert two[f"resumed-{name}"][0]["training"] == two[f"whole-{name}"][0]["training"]
     resumed, whole = (load_run(out / f"{kind}-{name}").model.network.state_dict() for kind in ("broken", "whole"))
     assert all(torch.equal(resumed[key], whole[key]) for key in whole)
@@ -264,6 +268,14 @@ def test_bf16_stays_near_fp32_and_saves_fp32_weights(two, alone, out, name):
     assert_same(two[f"bf16-{name}"], alone("train", "llama", {}), tolerance=0.03)
     weight = load_run(out / f"bf16-{name}", ScoringOptions(precision="fp32")).model.network.lm_head.weight
     assert not weight.bfloat16().float().equal(weight)
+
+
+def test_fp16_skips_steps_that_overflow_learns_and_resumes_with_its_scale(two):
+    whole, resumed = two["fp16-whole"][0], two["fp16-resumed"][0]
+    assert 0 < whole["training"]["skipped_steps"] < 10
+    dev = [entry["dev"]["loss"] for entry in whole["training"]["history"] if "dev" in entry]
+    assert dev[-1] < dev[0]
+    assert resumed["training"] == whole["training"]
 
 
 def test_a_config_with_large_batches_of_its_own_still_trains(two, alone, launch_of_two):

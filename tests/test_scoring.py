@@ -58,8 +58,10 @@ def test_a_left_to_right_model_reads_the_context_once(tiny):
 def test_single_token_scoring_computes_only_the_answers_logits(tiny):
     model, shapes = ClozeModel.from_pretrained(tiny("roberta")), []
     model.network.get_output_embeddings().register_forward_hook(lambda _, __, logits: shapes.append(logits.shape))
+    last = model.network.roberta.encoder.layer[-1].intermediate
+    last.register_forward_hook(lambda _, __, states: shapes.append(states.shape))
     zero_shot(sentiment(), model, RAW).predict(TEXTS)
-    assert shapes == [(1, len(TEXTS), 2)]
+    assert shapes == [(1, len(TEXTS), 64), (1, len(TEXTS), 2)]
     assert model.network(torch.tensor([[0, 5, 2]])).logits.shape == (1, 3, len(model.tokenizer))
 
 

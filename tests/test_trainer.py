@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 
+import rank_cases
 from flagprompt import (
     ClozeModel,
     Example,
@@ -282,6 +283,14 @@ def test_skipped_steps_are_counted_until_they_are_too_many(train, monkeypatch):
             train(steps=steps)
 
 
+def test_fp16_with_loss_scaling_stays_near_fp32(tiny):
+    where = {"folder": tiny("bert", False), "out": None}
+    half, full, barely = rank_cases.train_in_fp16(**where), rank_cases.train(**where), rank_cases.train(**where, lr=1e-9)
+    assert half["training"]["hardware"].endswith("fp16")
+    assert half["probabilities"] == pytest.approx(full["probabilities"], abs=0.03)
+    assert half["probabilities"] != pytest.approx(barely["probabilities"], abs=0.03)
+
+
 def test_a_step_that_does_not_fit_is_split(train):
     class Cramped(LabelLoss):
         def forward(self, model, batch):
@@ -351,6 +360,14 @@ def test_a_frozen_model_is_stored_by_name_and_revision(tmp_path):
     [stored] = json.loads((tmp_path / "flagprompt.json").read_text())["models"]
     assert (stored["name"], len(stored["revision"]), stored["folder"]) == ("distilbert/distilgpt2", 40, None)
     assert probabilities(load_run(tmp_path), TEXTS[:2]) == pytest.approx(probabilities(predictor, TEXTS[:2]), abs=1e-6)
+
+
+def test_flan_t5_reloads_as_it_was_trained(tmp_path, all_threads):
+    """Its output matrix is untied and unscaled, which its config says only indirectly."""
+    options = TrainingOptions(steps=1, precision="fp32", save_dir=tmp_path)
+    predictor = fit(sentiment(), reviews(4), method="finetune", model="google/flan-t5-small", options=options)
+    reloaded = load_run(tmp_path, predictor.options)
+    assert probabilities(reloaded, TEXTS) == pytest.approx(probabilities(predictor, TEXTS), abs=1e-5)
 
 
 def test_saving_after_bf16_scoring_keeps_every_digit(tiny, tmp_path):

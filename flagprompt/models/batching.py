@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import torch
-
 from flagprompt.errors import FlagpromptError
 from flagprompt.launch import current_launch
+from flagprompt.models.hardware import Hardware
 from flagprompt.models.layout import Shape
 from flagprompt.reporting import log
 
@@ -19,9 +18,11 @@ class Budget:
     examples: int | None = None
 
     @classmethod
-    def for_device(cls, device: torch.device, examples: int | None = None) -> Self:
-        # A CPU is at full speed by 2,048 tokens, and slows once the activations leave its caches.
-        return cls(2048, 96, examples) if device.type == "cpu" else cls(16384, 4096, examples)
+    def for_hardware(cls, hardware: Hardware, examples: int | None = None) -> Self:
+        if hardware.device.type != "cpu":
+            return cls(16384, 4096, examples)
+        # A CPU is at full speed by 2,048 tokens. In bf16 a token costs less, and a pass's overhead doesn't.
+        return cls(2048, 96 if hardware.precision == "fp32" else 160, examples)
 
     def plan(self, shapes: Sequence[Shape]) -> list[list[int]]:
         """The indices of each batch. The longest come first, so that running out of memory happens early."""

@@ -1,10 +1,11 @@
 """Masked models (BERT, RoBERTa, ALBERT, DistilBERT, XLM-R, ModernBERT): an answer of n tokens stands as n masks."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
@@ -13,6 +14,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.models.family import Family
 from flagprompt.models.layout import Layout, Shape, Term, text_inputs
 from flagprompt.models.plans import TensorPlan
+from flagprompt.models.readout import install_on_last_layer
 
 _COUNTS = ("num_attention_heads", "intermediate_size")
 _BERT_PLAN = TensorPlan(
@@ -40,6 +42,12 @@ class Masked(Family):
         if instruction:
             raise FlagpromptError("a masked model can't follow instructions; use the input form cloze")
         return InputForm(feeds=("MASK", "CLS", "SEP"), has_segments=True, limit=self.limit)
+
+    def load(self, folder: Path) -> nn.Module:
+        network: Any = super().load(folder)
+        if self.plans.get(self.config.model_type) is _BERT_PLAN and not self.config.chunk_size_feed_forward:
+            install_on_last_layer(network.base_model.encoder.layer[-1])
+        return network
 
     def shape(self, record: Record) -> Shape:
         lengths = set(map(len, record.answers))

@@ -1,6 +1,6 @@
-"""Makes a network's output layer compute only the slots and the vocabulary rows that are asked for.
+"""Makes a network compute only the slots and the vocabulary rows that are asked for.
 
-The layer keeps its place, its class and its hooks, and outside `reading` it behaves as it always did.
+Its layers keep their places, classes and hooks, and outside `reading` they behave as they always did.
 """
 
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,15 @@ from torch.nn import functional
 class Readout:
     slots: Tensor  # [slots, 2]: rows and columns
     tokens: Tensor | None  # [tokens]; None for the whole vocabulary
-    states: Tensor | None = None  # [slots, width]; set if the layer ran
+    states: Tensor | None = None  # [slots, width]; set if the output layer ran
+    is_gathered: bool = False
+
+    def gather(self, states: Tensor) -> Tensor:
+        """[rows, columns, width] to [1, slots, width], unless an earlier layer has done that."""
+        if self.is_gathered:
+            return states
+        self.is_gathered = True
+        return states[self.slots[:, 0], self.slots[:, 1]][None]
 
 
 # A context variable, so that threads can share a model.
@@ -28,6 +37,19 @@ _current: ContextVar[Readout | None] = ContextVar("readout", default=None)
 def install(layer: nn.Module | None) -> None:
     if type(layer) is nn.Linear:
         layer.forward = partial(_project, layer)  # type: ignore[method-assign]
+
+
+def install_on_last_layer(layer: Any) -> None:
+    """No token sees another after a BERT-shaped model's last attention, so the other tokens can stop there."""
+    layer.feed_forward_chunk = partial(_feed_forward, layer)
+
+
+def _feed_forward(layer: Any, states: Tensor) -> Tensor:
+    readout = _current.get()
+    # Not in training, where a checkpointed layer runs again after the readout has ended.
+    if readout is not None and not torch.is_grad_enabled():
+        states = readout.gather(states)
+    return type(layer).feed_forward_chunk(layer, states)
 
 
 @contextmanager
@@ -43,9 +65,14 @@ def _project(layer: nn.Linear, states: Tensor) -> Tensor:
     readout = _current.get()
     if readout is None or states.dim() != 3:
         return functional.linear(states, layer.weight, layer.bias)
-    readout.states = states[readout.slots[:, 0], readout.slots[:, 1]].float()
-    rows = slice(None) if readout.tokens is None else readout.tokens
-    bias = None if layer.bias is None else layer.bias[rows].float()
+    readout.states = readout.gather(states)[0].float()
+    weight: Tensor = layer.weight
+    bias: Tensor | None = layer.bias
+    if readout.tokens is not None:
+        # Where there is a gradient to add to, a few rows' gradients needn't be spread over a matrix of zeros first.
+        is_sparse = weight.is_leaf and weight.grad is not None and weight.is_cpu
+        weight = functional.embedding(readout.tokens, weight, sparse=is_sparse)
+        bias = None if bias is None else bias[readout.tokens]
     # Always in fp32: GPT-2's logits lie near -100, where bf16 counts in halves.
     with torch.autocast(states.device.type, enabled=False):
-        return functional.linear(readout.states, layer.weight[rows].float(), bias)[None]
+        return functional.linear(readout.states, weight.float(), None if bias is None else bias.float())[None]

@@ -94,6 +94,8 @@ def start_engine(
         )
     if topology.data.size == 1 and not engine.zero_optimization():
         engine.enable_backward_allreduce = False  # it would copy every gradient, to add it to nothing
+    if engine.fp16_enabled():
+        loss_scaler(engine).raise_error_at_min_scale = False  # the loop says so, with no traceback
     return engine
 
 

@@ -42,7 +42,7 @@ def score_on_ranks(
             raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
         data = shards.topology.data
         mine = deal([model.shape(records, record) for record in records.records], data.size)[data.rank]
-        budget = Budget.for_device(shards.hardware.device, options.batch_size)
+        budget = Budget.for_hardware(shards.hardware, options.batch_size)
 
         with model.evaluating(), shards.lockstep(lambda: model(_one_short_pass(records))):
             share = records.of(records.records[index] for index in mine)

@@ -31,7 +31,7 @@ class ModelPredictor(Predictor):
         records = self.strategy(examples)
         if current_launch() is None:
             self.model.materialize(hardware)
-            scores = score_labels(self.model, records, Budget.for_device(hardware.device, options.batch_size), advance)
+            scores = score_labels(self.model, records, Budget.for_hardware(hardware, options.batch_size), advance)
         else:
             scores = score_on_ranks(self.model, records, options, advance)
         return [

@@ -36,7 +36,7 @@ class DeepSpeedEngine(Engine):
         self._adam = self._engine.basic_optimizer
         self._plain = PlainState(self._adam)
         self._zero = backend.ZeroState(self._engine, shards.topology) if self._engine.zero_optimization() else None
-        self._budget = Budget.for_device(shards.hardware.device, options.micro_batch_size)
+        self._budget = Budget.for_hardware(shards.hardware, options.micro_batch_size)
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
         data = self._shards.topology.data

@@ -1,9 +1,11 @@
 """Training in one process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import set_seed
 
 from flagprompt.cloze import Batch
@@ -30,11 +32,23 @@ class LocalEngine(Engine):
         self._optimizer = trainee.optimizer(schedule)
         self._state = PlainState(self._optimizer)
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self._budget = Budget.for_device(hardware.device, options.micro_batch_size)
+        self._budget = Budget.for_hardware(hardware, options.micro_batch_size)
+        # A batch touches few of a vocabulary's rows. On a CPU it pays to add just those to one lasting gradient.
+        self._words = trainee.model.network.get_input_embeddings().weight
+        self._tables = [
+            module
+            for module in trainee.modules()
+            if type(module) is nn.Embedding
+            and module.weight is self._words
+            and self._words.requires_grad
+            and self._words.is_cpu
+        ]
+        self._clear_gradients()
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
-        while (totals := self._accumulate(batch, seed)) is None:
-            pass
+        with self._adding_word_gradients_in_place():
+            while (totals := self._accumulate(batch, seed)) is None:
+                pass
         loss, count = totals
         self._scaler.unscale_(self._optimizer)
         gradients = [tensor.grad for tensor in self.tensors.values() if tensor.grad is not None]
@@ -50,8 +64,24 @@ class LocalEngine(Engine):
             group["lr"] = lr
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        self._optimizer.zero_grad()
+        self._clear_gradients()
         return StepResult(loss / (count or 1), skipped=not is_finite)
+
+    def _clear_gradients(self) -> None:
+        kept = self._words.grad
+        self._optimizer.zero_grad()
+        if self._tables:
+            self._words.grad = torch.zeros_like(self._words) if kept is None else kept.zero_()
+
+    @contextmanager
+    def _adding_word_gradients_in_place(self) -> Iterator[None]:
+        for table in self._tables:
+            table.sparse = True
+        try:
+            yield
+        finally:
+            for table in self._tables:
+                table.sparse = False
 
     def _accumulate(self, batch: Batch, seed: int) -> tuple[float, float] | None:
         """Sum the gradients of the loss per row. None if memory ran out, after making room for another try."""
@@ -63,7 +93,7 @@ class LocalEngine(Engine):
                 loss, count = self._trainee(batch.of(batch.records[index] for index in indices))
                 self._scaler.scale(loss / len(batch)).backward()
             except torch.OutOfMemoryError:
-                self._optimizer.zero_grad()
+                self._clear_gradients()
                 self._budget.shrink([shapes[index] for index in indices])
                 return None
             losses.append(loss.detach())
