@@ -146,6 +146,14 @@ def test_cut_rows_are_counted(tiny, caplog):
     assert "1 of 2 rows had to be cut" in caplog.text
 
 
+def test_auto_is_bf16_unless_a_passage_is_summed(tiny, monkeypatch):
+    monkeypatch.setattr("flagprompt.models.hardware.has_bf16", lambda device: True)
+    models = [
+        zero_shot(sentiment(pattern), tiny("gpt2")).model for pattern in ("{text} It was {mask}.", "{mask}: {text}")
+    ]
+    assert [model.hardware.precision for model in models] == ["bf16", "fp32"]
+
+
 def test_changing_precision_does_not_keep_rounded_weights(tiny):
     model = ClozeModel.from_pretrained(tiny("bert"))
     rounded = probabilities(zero_shot(sentiment(), model, RAW, ScoringOptions(precision="bf16")), TEXTS)

@@ -285,7 +285,11 @@ def test_skipped_steps_are_counted_until_they_are_too_many(train, monkeypatch):
 
 def test_fp16_with_loss_scaling_stays_near_fp32(tiny):
     where = {"folder": tiny("bert", False), "out": None}
-    half, full, barely = rank_cases.train_in_fp16(**where), rank_cases.train(**where), rank_cases.train(**where, lr=1e-9)
+    half, full, barely = (
+        rank_cases.train_in_fp16(**where),
+        rank_cases.train(**where),
+        rank_cases.train(**where, lr=1e-9),
+    )
     assert half["training"]["hardware"].endswith("fp16")
     assert half["probabilities"] == pytest.approx(full["probabilities"], abs=0.03)
     assert half["probabilities"] != pytest.approx(barely["probabilities"], abs=0.03)

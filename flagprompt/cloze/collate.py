@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from flagprompt.cloze.filling import fill
+from flagprompt.cloze.filling import Filled, fill
 from flagprompt.cloze.records import Answer, Batch, Record
 from flagprompt.cloze.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
@@ -40,6 +40,11 @@ class CollateStrategy:
         self._answer_labels = tuple(label for label, phrases in enumerate(answers) for _ in phrases)
         self._longest_answer = max(map(len, self._answers), default=0)
         self._options = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
+
+    @property
+    def scores_what_follows(self) -> bool:
+        """Whether the text after the blank takes part in the score."""
+        return False
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         return self.batch(self.encode(examples))
@@ -91,6 +96,10 @@ class MultiTokenStrategy(CollateStrategy):
 
     name = "multi-token"
 
+    @property
+    def scores_what_follows(self) -> bool:
+        return self.tokenizer.form.left_to_right and any(_stand_in(self.task, self.pvp, self.tokenizer).after)
+
 
 class HeadStrategy(CollateStrategy):
     """Plain input for a classification head: a row an example, or in a choice task a row for each choice."""
@@ -105,8 +114,7 @@ def collate_strategy(
     pvp = pattern if isinstance(pattern, PVP) else task.pvp(pattern)
     if task.kind == "choice":
         return MultiTokenStrategy(task, tokenizer, pvp, max_length)
-    stand_in = Example(dict.fromkeys(task.fields, "x"))
-    row = fill(parse_pattern(pvp.pattern, task.fields), stand_in, [], tokenizer)
+    row = _stand_in(task, pvp, tokenizer)
     with located(f"pattern {pvp.pattern!r}"):
         answers = _encode_verbalizer(task, pvp, tokenizer, row.lead)
     # A left-to-right model must read each answer before it can score the text that follows.
@@ -121,6 +129,11 @@ def head_strategy(task: Task, tokenizer: TokenizerAdapter, max_length: int | Non
     pattern = first + ("{sep}" + " ".join(second) if second else "") + ("" if task.kind == "choice" else "{mask}")
     answers = [] if task.kind == "choice" else [[()] for _ in task.outcomes]
     return HeadStrategy(task, tokenizer, PVP(task.head_input or pattern), max_length, answers)
+
+
+def _stand_in(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> Filled:
+    """The pattern filled with a made-up row, which shows what stands around the blank."""
+    return fill(parse_pattern(pvp.pattern, task.fields), Example(dict.fromkeys(task.fields, "x")), [], tokenizer)
 
 
 def _encode_answers(tokenizer: TokenizerAdapter, answers: Sequence[tuple[str, str | None]]) -> list[Answer]:

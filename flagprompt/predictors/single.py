@@ -1,7 +1,7 @@
 """One model behind one collate strategy: a cloze with its calibration, or a classification head."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flagprompt.cloze import CollateStrategy
 from flagprompt.launch import current_launch
@@ -27,6 +27,9 @@ class ModelPredictor(Predictor):
     def score(
         self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]
     ) -> list[Scored]:
+        if options.precision == "auto" and self.strategy.scores_what_follows:
+            # Such a score is a sum over a whole passage, in which bf16's errors add up.
+            options = replace(options, precision="fp32")
         hardware = Hardware.choose(options)
         records = self.strategy(examples)
         if current_launch() is None:

@@ -23,7 +23,7 @@ class LocalEngine(Engine):
 
     def __init__(self, trainee: Trainee, schedule: Schedule, options: TrainingOptions) -> None:
         self._trainee, self._max_norm = trainee, schedule.max_grad_norm
-        hardware = Hardware.choose(options)
+        self._hardware = hardware = Hardware.choose(options)
         set_seed(options.seed)  # for a new head
         trainee.model.materialize(hardware, trainable=True)
         set_checkpointing(trainee.model.network, options.checkpoint_activations)
@@ -46,6 +46,7 @@ class LocalEngine(Engine):
         self._clear_gradients()
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
+        self._trainee.model.materialize(self._hardware, trainable=True)  # an evaluation may have used another precision
         with self._adding_word_gradients_in_place():
             while (totals := self._accumulate(batch, seed)) is None:
                 pass
