@@ -12,6 +12,7 @@ import torch
 import rank_cases
 import tiny as tiny_models
 from flagprompt import ClozeModel, PromptOptions, ScoringOptions, load_run, load_task, zero_shot
+from flagprompt.parallel.config import with_buffer_sizes
 from launching import ROOT, deepspeed, run_cases, torchrun
 from samples import OFFICIAL, probabilities
 
@@ -282,6 +283,13 @@ def test_a_config_with_large_batches_of_its_own_still_trains(two, alone, launch_
     settings = {"lr": 4e-4, "weight_decay": 0.02, "adam_betas": [0.9, 0.98], "adam_epsilon": 1e-6, "max_grad_norm": 0.5}
     assert_same(two["large"], alone("train", "bert", {"steps": 2, "batch_size": 13, **settings}))
     assert launch_of_two[1].count("is overridden: precision fp32 in place of fp16, the trainer's own scheduler") == 1
+
+
+def test_buffers_are_sized_by_the_model_unless_the_config_says():
+    sizes = with_buffer_sizes({"zero_optimization": {"reduce_bucket_size": 7}}, 124_697_433)["zero_optimization"]
+    assert sizes["reduce_bucket_size"] == 7
+    assert sizes["allgather_bucket_size"] == pytest.approx(124_697_433 / 20, rel=0.02)
+    assert sizes["allgather_bucket_size"] % 2 == 0
 
 
 def test_a_config_of_auto_values(two, alone):

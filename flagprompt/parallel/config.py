@@ -1,5 +1,6 @@
 """Reads a DeepSpeed config, and settles what it shares with the options."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +32,7 @@ _PASSED_ON = """zero_optimization fp16 bf16 bfloat16 data_types communication_da
 _UNSUPPORTED = """amp torch_autocast sparse_gradients pipeline hybrid_engine elasticity autotuning compile nebula
     data_efficiency curriculum_learning compression_training sequence_parallel_size expert_parallel""".split()  # noqa: SIM905
 _USUAL_STAGE = 1
+_ALIGNMENT = 2**16  # DeepSpeed refuses a bucket of odd size
 # DeepSpeed's defaults for its buffers, in parameters. They suit the largest models, and would hold a smaller one whole.
 _BUFFERS = {
     **dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 5 * 10**8),
@@ -157,7 +159,8 @@ class Config:
 
 def with_buffer_sizes(config: dict[str, Any], parameters: int) -> dict[str, Any]:
     """Each buffer that an engine's config leaves open gets room for a twentieth of the model."""
-    sizes = {key: min(usual, max(parameters // 20, 2**16)) for key, usual in _BUFFERS.items()}
+    share = math.ceil(parameters / 20 / _ALIGNMENT) * _ALIGNMENT
+    sizes = {key: min(usual, share) for key, usual in _BUFFERS.items()}
     return {**config, "zero_optimization": sizes | config["zero_optimization"]}
 
 
