@@ -75,7 +75,7 @@ class ScoringOptions(Options):
     batch_size: int | None = option(None, "Most rows in a batch. Default: set by their lengths.", least=1)
     model_parallel_size: int | None = option(None, "Ranks that share one copy of the model. Default: 1.", least=1)
     deepspeed_config: str | Path | Mapping[str, Any] | None = option(
-        None, "A DeepSpeed config, for ZeRO and offloading. Default: ZeRO stage 1.", flag=Path | None
+        None, "A DeepSpeed config, for ZeRO and offloading.", flag=Path | None
     )
     rank_timeout: float = option(1800.0, "Seconds that a rank waits for the others before the job fails.", above=0)
 

@@ -209,7 +209,7 @@ def check_training(ranks, alone, tiny, folder, model, learnt, spread):
     )
     assert all(not trained[name].equal(weight) for name, weight in start.items() if weight.dim() == 2)
 
-    stage = spread.get("deepspeed_config", {"zero_optimization": {"stage": 1}})["zero_optimization"]["stage"]
+    stage = spread.get("deepspeed_config", {"zero_optimization": {"stage": 0}})["zero_optimization"]["stage"]
     sharing = spread.get("model_parallel_size", 1)
     copies = len(ranks) // sharing
     layers = sum(weight.numel() for name, weight in start.items() if weight.dim() == 2 and any(map(str.isdigit, name)))

@@ -26,6 +26,7 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 # On a CPU the first collective would compile this for a minute, and hang for good behind a stale build lock.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
+_STAGE_0_BUCKET = 2**22  # small enough that the allocator reuses its memory
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -92,11 +93,17 @@ def start_engine(
         engine, *_ = deepspeed.initialize(
             model=root, optimizer=optimizer, config=config, mpu=_ModelParallelUnit(topology)
         )
-    if topology.data.size == 1 and not engine.zero_optimization():
-        engine.enable_backward_allreduce = False  # it would copy every gradient, to add it to nothing
+    # At stage 0 it would copy all gradients into one buffer. `average_gradients` does the job in pieces.
+    engine.enable_backward_allreduce = engine.zero_optimization()
     if engine.fp16_enabled():
         loss_scaler(engine).raise_error_at_min_scale = False  # the loop says so, with no traceback
     return engine
+
+
+def average_gradients(engine: Any) -> None:
+    """After a step's last backward pass. ZeRO has done this already."""
+    if not engine.zero_optimization() and engine.dp_world_size > 1:
+        engine.allreduce_gradients(bucket_size=_STAGE_0_BUCKET)
 
 
 def set_clipping(engine: Any, norm: float) -> None:

@@ -31,7 +31,6 @@ _PASSED_ON = """zero_optimization fp16 bf16 bfloat16 data_types communication_da
 # DeepSpeed's other features, which would change what a step means. A config may name them as switched off.
 _UNSUPPORTED = """amp torch_autocast sparse_gradients pipeline hybrid_engine elasticity autotuning compile nebula
     data_efficiency curriculum_learning compression_training sequence_parallel_size expert_parallel""".split()  # noqa: SIM905
-_USUAL_STAGE = 1
 _ALIGNMENT = 2**16  # DeepSpeed refuses a bucket of odd size
 # DeepSpeed's defaults for its buffers, in parameters. They suit the largest models, and would hold a smaller one whole.
 _BUFFERS = {
@@ -87,10 +86,6 @@ class Config:
             if self._section("zero_optimization", name).get("device") == "nvme":
                 raise FlagpromptError(f'flagprompt offloads only to "cpu", and {name} asks for "nvme"')
 
-    @property
-    def stage(self) -> int:
-        return self._section("zero_optimization").get("stage", _USUAL_STAGE)
-
     def settle(self, options: O) -> O:
         """The config fills in what the options leave open. Where both speak, the option wins."""
         offered: dict[str, Any] = {"model_parallel_size": self._section("tensor_parallel").get("autotp_size") or None}
@@ -134,11 +129,14 @@ class Config:
 
     def for_engine(self, precision: str, tensor_size: int, data_size: int, max_grad_norm: float = 0) -> dict[str, Any]:
         """What DeepSpeed is given. Its batch settings are nominal, as the caller says where each step ends."""
-        zero: dict[str, Any] = {"stage": self.stage, **self._section("zero_optimization")}
+        zero = dict(self._section("zero_optimization"))
         for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
             if zero.pop(old, False):
                 zero.setdefault(new, {"device": "cpu"})
         offloads = any(zero.get(name, {}).get("device") == "cpu" for name in ("offload_optimizer", "offload_param"))
+        # For two copies in fp32, what stage 1 saves goes on its own copies, and it has twice as much to send.
+        needed = 3 if zero.get("offload_param", {}).get("device") == "cpu" else int(offloads or data_size > 2)
+        zero.setdefault("stage", needed)
         if tensor_size > 1 and data_size == 1 and not offloads and zero["stage"] in (1, 2, 3):
             zero["stage"] = 0  # with one copy of the model, ZeRO has nothing to share and only adds buffers
         if precision != "fp32" and zero["stage"] in (0, 1):

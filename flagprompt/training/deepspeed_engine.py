@@ -85,6 +85,7 @@ class DeepSpeedEngine(Engine):
             self._engine.backward(loss * (weight * data.size / len(batch)), scale_wrt_gas=False)
             totals[0] += weight * loss.detach()
             totals[1] += weight * count
+        backend.average_gradients(self._engine)
         return totals
 
     def _forward(self, batch: Batch) -> tuple[Tensor, int | Tensor]:
