@@ -40,12 +40,13 @@ class StepClock(logging.Handler):
 
     def __init__(self):
         super().__init__()
-        self.times = []
+        self.times, self.on_step = [], lambda: None
         logging.getLogger("flagprompt").addHandler(self)
 
     def emit(self, record):
         if record.getMessage().startswith("step "):
             self.times.append(time.time())
+            self.on_step()
 
 
 def report(name, value, target=None, is_met=None):

@@ -47,7 +47,8 @@ def work(job):
     model = ClozeModel.from_pretrained(job["model"])
     if "RANK" in os.environ:
         import flagprompt.parallel.backend  # noqa: F401 (an idle rank has DeepSpeed loaded)
-    idle, clock = peak_bytes(), StepClock()
+    idle, clock, step_peaks = peak_bytes(), StepClock(), [0]
+    clock.on_step = lambda: step_peaks.append(peak_bytes() - idle)  # only rank 0 logs
     usual = {"save_dir": folder / "run", "overwrite": True, "log_interval": 1, "precision": "fp32", "device": "cpu"}
     trainer = Trainer(**usual | job["options"])
     trainer.train(
@@ -55,17 +56,17 @@ def work(job):
         task.read(EXAMPLES / "train.csv"),
         collate_fn=collate_strategy(task, model.tokenizer, max_length=job["tokens"]),
     )
-    figures = {"memory": peak_bytes() - idle, "times": clock.times}
+    figures = {"memory": peak_bytes() - idle, "step_memory": step_peaks[-1], "times": clock.times}
     (folder / f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
 
 
-def run(folder, model, is_launched, tokens=None, **options):
+def run(folder, model, is_launched, variables=None, tokens=None, **options):
     """The largest rank's memory, rank 0's seconds a step, and the seconds until its first step."""
     for old in folder.glob("rank-*.json"):
         old.unlink()
     job = json.dumps({"folder": str(folder), "model": str(model), "tokens": tokens, "options": options})
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
-    environment["TORCH_EXTENSIONS_DIR"] = str(folder / "compiled")
+    environment |= {"TORCH_EXTENSIONS_DIR": str(folder / "compiled"), **(variables or {})}
     start = time.time()
     words = [*(LAUNCHER if is_launched else [sys.executable]), __file__, "--job", job]
     finished = subprocess.run(words, env=environment, capture_output=True, text=True)
@@ -73,7 +74,8 @@ def run(folder, model, is_launched, tokens=None, **options):
         sys.exit(finished.stderr)
     ranks = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
     times = ranks[0]["times"]
-    return max(rank["memory"] for rank in ranks), (times[-1] - times[0]) / (len(times) - 1), times[0] - start
+    peaks = {key: max(rank[key] for rank in ranks) for key in ("memory", "step_memory")}
+    return peaks | {"step": (times[-1] - times[0]) / (len(times) - 1), "start": times[0] - start}
 
 
 def zero(stage):
@@ -92,26 +94,36 @@ SETUPS = {
 }
 
 
+SMALL_BATCHES = {"tokens": 32, "steps": 2, "batch_size": 2}
+
+
 def memory(folder):
+    """The whole job, with a checkpoint and the saved run."""
     parameters = make_model(folder / "large", width=1024, layers=12)
-    print(
-        f"{parameters / 1e6:.0f}M parameters; peak memory above the idle process, with a checkpoint and the saved run"
+    one, split = (
+        run(folder, folder / "large", bool(spread), save_interval=2, **SMALL_BATCHES, **spread)["memory"]
+        for spread in ({}, {"model_parallel_size": 2})
     )
-    small_batches = {"tokens": 28, "steps": 2, "batch_size": 2, "save_interval": 2}
-    peaks = {}
+    report(
+        f"{parameters / 1e6:.0f}M parameters, peak above idle",
+        f"one process {one / 1e9:.2f} GB, a rank {split / 1e9:.2f} GB",
+    )
+    report("a rank at model_parallel_size 2, of one process", f"{split / one:.0%}", "60%", split / one <= 0.6)
+
+
+def formulas(folder):
+    """The steps alone. Freed tensors go straight back to the system, so that the peak is that of the live ones."""
+    parameters = make_model(folder / "medium", width=768, layers=8)
     for name, (spread, calculated) in SETUPS.items():
-        peaks[name] = run(folder, folder / "large", spread is not None, **small_batches, **spread or {})[0]
-        report(
-            name,
-            f"{peaks[name] / 1e9:.2f} GB, {peaks[name] / parameters:.1f} bytes a parameter ({calculated:g} calculated)",
-        )
-    share = peaks["fp32, model_parallel_size 2"] / peaks["fp32, one process"]
-    report("a rank at model_parallel_size 2, of one process", f"{share:.0%}", "60%", share <= 0.6)
+        environment = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+        figures = run(folder, folder / "medium", spread is not None, environment, **SMALL_BATCHES, **spread or {})
+        report(f"{name}, bytes a parameter", f"{figures['step_memory'] / parameters:.1f} ({calculated:g} calculated)")
 
 
 def speed(folder):
     one, two = (
-        run(folder, "FacebookAI/roberta-base", is_launched, steps=5, batch_size=32)[1] for is_launched in (False, True)
+        run(folder, "FacebookAI/roberta-base", is_launched, steps=5, batch_size=32)["step"]
+        for is_launched in (False, True)
     )
     report("roberta-base, seconds a step of 32 rows", f"one thread {one:.1f}, two ranks of one {two:.1f}")
     report("two data-parallel ranks against one process", f"{one / two:.2f}x", "1.5x", one / two >= 1.5)
@@ -119,7 +131,7 @@ def speed(folder):
 
 def start_up(folder):
     make_model(folder / "tiny", width=32, layers=2)
-    waited = run(folder, folder / "tiny", True, steps=2)[2]
+    waited = run(folder, folder / "tiny", True, steps=2)["start"]
     compiled = len(list(folder.glob("compiled/**/*.so")))
     report(
         "launch to first step on two ranks",
@@ -129,7 +141,7 @@ def start_up(folder):
     )
 
 
-CASES = {"memory": memory, "speed": speed, "start": start_up}
+CASES = {"memory": memory, "formulas": formulas, "speed": speed, "start": start_up}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -127,7 +127,8 @@ class DeepSpeedEngine(Engine):
     def finish(self) -> None:
         model, objective = self._trainee.model, self._trainee.objective
         self.best.clear()
-        self._adam.state.clear()
+        for state in self._adam.state.values():
+            state.clear()
         self._trainee.eval()
         network = model.read_network() if self.ranks.is_main else None
         for name, parameter in model.network.named_parameters():
