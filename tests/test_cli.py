@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 from python_calamine import CalamineWorkbook
 
-from flagprompt import builtin_tasks, load_task
+from flagprompt import ClozeModel, builtin_tasks, load_task
 from samples import OFFICIAL, as_csv, reviews
 
 TASK = """
@@ -68,6 +69,34 @@ def test_every_pvp_scores(cli, tiny, write, name, model):
     assert result["loss"] > 0
 
 
+@pytest.fixture(scope="module")
+def small_roberta(tmp_path_factory):
+    """Random weights under RoBERTa's real tokenizer, in which real rows have their real lengths."""
+    folder, real = tmp_path_factory.mktemp("small"), ClozeModel.from_pretrained("FacebookAI/roberta-base")
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 8}
+    config = transformers.AutoConfig.from_pretrained(real.source.folder, **sizes)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    real.tokenizer.vocabulary.save(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", builtin_tasks())
+def test_every_task_runs_on_its_real_files(cli, data, small_roberta, tmp_path, name):
+    folders = [folder for folder in data.glob("*/*") if folder.name.lower().replace("-", "") == name]
+    files = sorted(
+        file for folder in folders for file in folder.iterdir() if not file.name.startswith(("label", "unl"))
+    )
+    train = next((file for file in files if file.name.startswith("train")), files[0])
+    cli("train", "--task", name, "--model", small_roberta, "--train", train, "--steps", 2, "--out", tmp_path)
+    for file in (file for file in files if not file.name.startswith("train")):
+        rows = load_task(name).read(file)
+        if rows[0].label is None:
+            assert len(cli("predict", "--run", tmp_path, "--data", file).out.splitlines()) == len(rows)
+        else:
+            assert json.loads(cli("evaluate", "--run", tmp_path, "--data", file, "--json").out)["examples"] == len(rows)
+
+
 def test_predict_prints_json_lines_in_order(cli, run, write):
     def predict(*texts):
         result = cli("predict", "--run", run, "--data", write("a.csv", "\n".join(["text", *texts])))
@@ -121,7 +150,9 @@ def test_a_run_is_judged_by_a_sibling_tasks_metrics(cli, tiny, write, tmp_path):
 
 
 def test_show(cli, zero_shot, write):
-    rows = write("a.csv", "text;label\n\x1b[2J the film was good good good good good good;positive\nbad;\n")
+    rows = write(
+        "a.csv", "text;label\n\x1b[2J the film was good good good good good good;positive\nbad;\n" + ";\n" * 99
+    )
     out = cli("show", *zero_shot, "--data", rows, "--max-length", 14).out
     assert "semicolon-separated" in out
     assert "rows: 2, of which 1 have no label" in out

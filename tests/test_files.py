@@ -60,6 +60,20 @@ def test_a_variant_reads_as_the_clean_file(write, name):
     assert pairs(write(name, VARIANTS[name])) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("ÄÖÜ", "utf-8"),
+        ("İstanbul £5 €7", "utf-8"),
+        ("½ ™ © ÄÖÜ", "cp1252"),
+        ("今天的比赛很精彩", "gbk"),
+        ("café", "utf-16-le"),
+    ],
+)
+def test_a_short_file_keeps_its_letters(write, text, encoding):
+    assert pairs(write("a.csv", f"text,label\n{text},positive\n", encoding)) == [(text, "positive")]
+
+
 def workbook(path, **sheets):
     with xlsxwriter.Workbook(path) as book:
         for name, rows in sheets.items():

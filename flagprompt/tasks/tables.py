@@ -14,7 +14,8 @@ from flagprompt.tasks.delimited import DELIMITERS, Line, split_lines, top_lines
 from flagprompt.tasks.examples import as_text
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Left to choose among all encodings, a detector takes short Western files for other code pages.
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932 cp949"
 _HEADER_DEPTH = 50
 
 IsHeader = Callable[[Sequence[str]], bool]
@@ -33,16 +34,16 @@ def column_key(name: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes
+    import chardet
 
     try:
         content = path.read_bytes()
+        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS.split())
+        return content.decode(str(found["encoding"]))
     except OSError as error:
         raise FlagpromptError(error.strerror) from None
-    decoded = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if decoded is None:
-        raise FlagpromptError("this is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    return str(decoded)
+    except (LookupError, UnicodeDecodeError):
+        raise FlagpromptError("this is not text in a known encoding; save it as UTF-8") from None
 
 
 def read_table(path: Path, is_header: IsHeader, layout: Sequence[str] = (), sheet: str | None = None) -> Table:
