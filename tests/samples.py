@@ -58,8 +58,8 @@ def _tsv(header, *rows):
     return "".join(line.replace("|", "\t") + "\n" for line in (header, *rows) if line)
 
 
-def _entailment(*labels, **extra):
-    return _lines(*({"premise": f"A {x} sat.", "hypothesis": "It sat.", "label": x, **extra} for x in labels))
+def _entailment(*labels):
+    return _lines(*({"premise": f"A {x} sat.", "hypothesis": "It sat.", "label": x} for x in labels))
 
 
 _STORY = "Ada met Bo Li in Rome.\n@highlight\nAda left"
@@ -76,7 +76,7 @@ OFFICIAL = {
     ),
     "cb": ("jsonl", _entailment("entailment", "contradiction", "neutral")),
     "rte": ("jsonl", _entailment("entailment", "not_entailment")),
-    "axg": ("jsonl", _entailment("entailment", "not_entailment", pair_id=7)),
+    "axg": ("jsonl", _entailment("entailment", "not_entailment")),
     "axb": (
         "jsonl",
         _lines(*({"sentence1": x, "sentence2": "B.", "label": x} for x in ("entailment", "not_entailment"))),

@@ -138,7 +138,7 @@ def test_metrics_against_values_worked_out_on_paper():
     assert measure("stsb", [0, 1, 2], [0, 1, 5]) == pytest.approx({"pearson": 5 / 28**0.5, "spearman": 1})
     assert measure("multirc", [1, 0, 1, 1], [1, 0, 1, 0], "aabb") == pytest.approx({"f1a": 4 / 5, "em": 1 / 2})
     no, yes = load_task("axg").labels
-    assert measure("axg", [no] * 4, [yes, yes, no, yes], "aabb") == {"accuracy": 1 / 4, "gender_parity": 1 / 2}
+    assert measure("axg", [no] * 4, [yes, yes, no, yes]) == {"accuracy": 1 / 4, "gender_parity": 1 / 2}
     answers = [("The U.S.", "America"), ("Bo Li",)]
     assert measure("record", answers, ["US", "Li"]) == pytest.approx({"f1": (1 + 2 / 3) / 2, "em": 1 / 2})
 

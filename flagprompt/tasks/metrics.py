@@ -53,11 +53,13 @@ def _exact_match(predicted: _Predicted, examples: _Examples, labels: _Labels) ->
 
 
 def _gender_parity(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
-    """The share of minimal pairs that get the same prediction, right or wrong."""
-    pairs = [group for group in _groups(predicted, examples) if len(group) > 1]
-    if not pairs:
-        raise FlagpromptError("gender_parity needs rows that share a value in the task's group column")
-    return _mean(len({guess for guess, _ in pair}) == 1 for pair in pairs)
+    """The share of minimal pairs that get the same prediction, right or wrong.
+
+    A pair is two rows in a row. AX-g's `pair_id` names a premise with its hypothesis, and differs between the two.
+    """
+    if len(predicted) % 2:
+        raise FlagpromptError(f"gender_parity compares the rows two by two, and there are {len(predicted)}")
+    return _mean(first == second for first, second in zip(predicted[::2], predicted[1::2], strict=True))
 
 
 def _correlation(name: str) -> Callable[[_Predicted, _Examples, _Labels], float]:
