@@ -8,13 +8,38 @@ __version__ = "0.1.0"
 # Imported on first use, so that the command line answers without waiting for torch.
 _PUBLIC_NAMES = {
     "errors": ["FlagpromptError"],
-    "options": ["FileOptions", "PromptOptions", "ScoringOptions", "TrainingOptions"],
-    "tasks": ["PVP", "Choice", "Example", "Prediction", "Task", "builtin_tasks", "load_task", "sample_shots"],
+    "options": [
+        "AutoOptions",
+        "DoubtOptions",
+        "FileOptions",
+        "PromptOptions",
+        "ScoringOptions",
+        "TaskOptions",
+        "TrainingOptions",
+    ],
+    "tasks": [
+        "PVP",
+        "Choice",
+        "Example",
+        "Prediction",
+        "Task",
+        "builtin_tasks",
+        "load_task",
+        "read_labelled",
+        "sample_shots",
+    ],
     "cloze": ["TokenizerAdapter", "collate_strategy"],
     "models": ["ClozeModel", "HeadModel"],
-    "predictors": ["Predictor", "load_run", "save_run", "zero_shot"],
+    "predictors.base": ["Predictor"],
+    "predictors.export": ["export_onnx"],
+    "predictors.loading": ["load_run"],
+    "predictors.run_folder": ["save_run"],
+    "predictors.suggesting": ["rows_to_label"],
+    "predictors.zero_shot": ["zero_shot"],
     "training": ["LabelLoss", "Objective", "Trainer"],
     "methods": ["fit"],
+    "methods.auto.untrained": ["from_labels"],
+    "classifier": ["ClozeClassifier"],
 }
 _HOME = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
 __all__ = list(_HOME)

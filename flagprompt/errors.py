@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
 
 
 class FlagpromptError(ValueError):
@@ -34,3 +36,11 @@ def unknown(what: str, name: object, known: Iterable[object]) -> FlagpromptError
 def first_line(error: BaseException) -> str:
     """The gist of a library's error."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import what only one of the package's extras installs."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError:
+        raise FlagpromptError(f"this needs {module.partition('.')[0]}: pip install 'flagprompt[{extra}]'") from None

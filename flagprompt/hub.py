@@ -17,6 +17,7 @@ _WEIGHT_FILES = (
 )
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.spm")
+POOLING_FILE = "1_Pooling/config.json"  # where sentence-transformers says how states become an embedding
 _SECONDS_TO_ANSWER = 10
 
 
@@ -42,7 +43,7 @@ def fetch(name: str | Path, revision: str | None = None, weights: bool = True) -
     if folder is None or not _is_complete(folder, weights):
         try:
             listed = HfApi().model_info(str(name), revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
-            wanted = _wanted([file.rfilename for file in listed if "/" not in file.rfilename], weights)
+            wanted = _wanted([file.rfilename for file in listed], weights)
             folder = Path(str(snapshot_download(str(name), revision=revision, allow_patterns=wanted)))
         except Exception as error:  # the HTTP client's errors share no base with the hub's
             raise FlagpromptError(
@@ -73,4 +74,5 @@ def _wanted(files: Collection[str], weights: bool) -> list[str]:
     if weights:
         is_safe = any(fnmatch(file, "model*.safetensors") for file in files)
         patterns.append("model*.safetensors" if is_safe else "pytorch_model*.bin")
-    return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+    top = [file for file in files if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns)]
+    return top + [POOLING_FILE] * (POOLING_FILE in files)

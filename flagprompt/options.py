@@ -27,7 +27,7 @@ class Options:
             if get_origin(spec.type) is Literal and value not in get_args(spec.type):
                 raise unknown(spec.name, value, get_args(spec.type))
             if get_origin(spec.type) is tuple:
-                object.__setattr__(self, spec.name, (value,) if isinstance(value, str | int) else tuple(value))
+                object.__setattr__(self, spec.name, (value,) if isinstance(value, str | int | Path) else tuple(value))
             if value is not None and rules.keys() & {"above", "least"}:
                 _check_number(spec.name, value, whole=int in (spec.type, *get_args(spec.type)), rules=dict(rules))
 
@@ -55,6 +55,33 @@ class FileOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskOptions(Options):
+    """What a task file would say, for rows that come without one."""
+
+    pair: bool | None = option(None, "Two text columns are compared, not joined. Default: by their names.")
+    multi_label: bool | None = option(None, "A row may have several labels. Default: by the label cells.")
+    describe: tuple[str, ...] = option((), "LABEL=WORDS: what a label means. Repeat it for each label.")
+
+    @property
+    def descriptions(self) -> dict[str, str]:
+        parts = [entry.partition("=") for entry in self.describe]
+        if not all(label.strip() and words.strip() for label, _, words in parts):
+            raise FlagpromptError('write each description as LABEL=WORDS, as in --describe "ham=a normal message"')
+        return {label.strip(): words for label, _, words in parts}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoubtOptions(Options):
+    """When a prediction is flagged."""
+
+    min_confidence: float = option(0.5, "Below this probability, a row is flagged 'not sure'.", least=0, most=1)
+    min_fit: float = option(
+        0.1, "A row less typical than this share of the known labels' rows is flagged 'fits none'.", least=0, most=1
+    )
+    abstain: bool = option(False, "Give a flagged row no label.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PromptOptions(Options):
     """What the model is asked."""
 
@@ -64,6 +91,14 @@ class PromptOptions(Options):
     calibrate: bool | None = option(None, "Correct the label prior. Default: on for zero-shot, off for training.")
     max_length: int | None = option(None, "Most tokens in an input. Default: the model's limit, up to 2048.", least=1)
     input_form: FormName = option("auto", "Whether the model reads a cloze or an instruction.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoOptions(Options):
+    """Which models the method auto may use. Naming any model leaves out those that it would pick."""
+
+    embedding_model: tuple[str, ...] = option((), "A sentence encoder for auto. Repeat it for several.")
+    fast: bool = option(False, "Use only a small sentence encoder: several times as fast, and less accurate.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,3 +158,9 @@ class TrainingOptions(ScoringOptions):
     def for_scoring(self) -> ScoringOptions:
         shared: dict[str, Any] = {spec.name: getattr(self, spec.name) for spec in fields(ScoringOptions)}
         return replace(ScoringOptions(**shared), batch_size=self.micro_batch_size)
+
+    @classmethod
+    def of(cls, options: ScoringOptions) -> "TrainingOptions":
+        """The options whose `for_scoring` gives these."""
+        shared: dict[str, Any] = {spec.name: getattr(options, spec.name) for spec in fields(ScoringOptions)}
+        return cls(**shared, micro_batch_size=options.batch_size)

@@ -2,10 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 from flagprompt.launch import is_main_rank
+
+_SECONDS_BETWEEN_LINES = 30
 
 
 class _DefaultHandler(logging.Handler):
@@ -25,9 +29,9 @@ log.addFilter(lambda record: is_main_rank())
 
 @contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Show a bar with the time left, on a terminal only. Yields the function that advances it."""
+    """Show the time left: in a bar on a terminal, else in a log line now and then. Yields what advances it."""
     if not (sys.stderr.isatty() and is_main_rank()):
-        yield lambda amount: None
+        yield _logging_progress(description, total - done)
         return
 
     from rich import get_console, reconfigure
@@ -41,5 +45,32 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
         yield lambda amount: bar.advance(job, amount)
 
 
+def _logging_progress(description: str, total: int) -> Callable[[int], None]:
+    start = last_line = time.monotonic()
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done, now = done + amount, time.monotonic()
+        if now - last_line >= _SECONDS_BETWEEN_LINES and 0 < done < total:
+            last_line, left = now, timedelta(seconds=round((now - start) * (total - done) / done))
+            log.info("%s: %d%% done, about %s left", description, 100 * done // total, left)
+
+    return advance
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def printable(text: str) -> str:
+    """A file's control characters must not reach the terminal as commands."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def aligned(rows: Sequence[Sequence[str]], right_from: int | None = None) -> str:
+    """A table of text. The columns from `right_from` on hold numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = [">" if right_from is not None and index >= right_from else "<" for index in range(len(widths))]
+    lines = (zip(row, sides, widths, strict=True) for row in rows)
+    return "\n".join("  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in lines)

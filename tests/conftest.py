@@ -27,6 +27,17 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def tiny_defaults(request, tiny, monkeypatch):
+    """auto picks tiny models, except in tests marked real_models."""
+    if request.node.get_closest_marker("real_models"):
+        return
+    defaults = {"LANGUAGE_MODEL": "flan", "ENCODER": "distilbert", "SMALL_ENCODER": "bert"}
+    for constant, name in (defaults | {"MULTILINGUAL_ENCODER": "xlm-roberta"}).items():
+        monkeypatch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(tiny(name)))
+    monkeypatch.setattr("flagprompt.methods.auto.LANGUAGE_MODEL", str(tiny("flan")))
+
+
 @pytest.fixture(scope="session")
 def data():
     if not DATA.is_dir():

@@ -1,6 +1,9 @@
 """Small tasks and rows for tests. All text and labels are model-written."""
 
 import json
+import random
+from itertools import cycle, islice
+from pathlib import Path
 
 import numpy as np
 
@@ -181,3 +184,22 @@ OFFICIAL = {
     "sst5": ("csv", "text,label\nfine,positive\nawful,very negative\n"),
     "trec": ("csv", "text,label\nWho is Ada ?,person\nWhere is Rome ?,location\n"),
 }
+
+
+TICKETS = Path(__file__).parents[1] / "examples" / "tickets"
+TOPICS = {
+    "pet": ["cat", "dog"],
+    "food": ["food", "rain", "wet"],
+    "number": ["one", "two", "three", "four", "five"],
+}
+
+
+def topical(count, seed=0, labels=tuple(TOPICS), noise=0.0):
+    """Rows whose words come from their label's topic, or at the rate `noise`, from any."""
+    generator, every_word = random.Random(seed), [word for words in TOPICS.values() for word in words]
+
+    def text(label):
+        sources = (every_word if generator.random() < noise else TOPICS[label] for _ in range(generator.randint(4, 9)))
+        return " ".join(map(generator.choice, sources))
+
+    return [Example({"text": text(label)}, label) for label in islice(cycle(labels), count)]

@@ -18,6 +18,7 @@ labels = ["negative", "positive"]
 pattern = "{text} It was {mask}."
 verbalizer = { negative = "terrible", positive = "great" }
 """
+BRIEFLY = ["--method", "finetune", "--steps", 2]
 
 
 @pytest.fixture
@@ -27,7 +28,8 @@ def zero_shot(tiny, write):
 
 @pytest.fixture
 def run(cli, zero_shot, write, tmp_path):
-    cli("train", *zero_shot, "--train", write("train.csv", as_csv(reviews())), "--out", tmp_path / "run", "--steps", 2)
+    rows = write("train.csv", as_csv(reviews()))
+    cli("train", *zero_shot, "--train", rows, "--out", tmp_path / "run", *BRIEFLY)
     return tmp_path / "run"
 
 
@@ -88,7 +90,7 @@ def test_every_task_runs_on_its_real_files(cli, data, small_roberta, tmp_path, n
         file for folder in folders for file in folder.iterdir() if not file.name.startswith(("label", "unl"))
     )
     train = next((file for file in files if file.name.startswith("train")), files[0])
-    cli("train", "--task", name, "--model", small_roberta, "--train", train, "--steps", 2, "--out", tmp_path)
+    cli("train", "--task", name, "--model", small_roberta, "--train", train, *BRIEFLY, "--out", tmp_path)
     for file in (file for file in files if not file.name.startswith("train")):
         rows = load_task(name).read(file)
         if rows[0].label is None:
@@ -119,7 +121,7 @@ def test_predictions_stand_beside_the_input_and_formulas_stay_text(cli, run, wri
         texts = [f"'{text}" for text in texts[:4]] + texts[4:]
     else:
         header, *rows = CalamineWorkbook.from_path(out).get_sheet_by_index(0, load_merged_cells=False).to_python()
-    assert header == ["id", "text", "prediction", "new_prediction", "probability"]
+    assert header == ["id", "text", "prediction", "new_prediction", "probability", "doubt"]
     assert [row[:3] for row in rows] == [["007", text, "old"] for text in texts]
     assert {row[3] for row in rows} <= {"negative", "positive"}
 
@@ -143,7 +145,7 @@ def test_max_length_and_calibration_apply_to_a_run(cli, run, write):
 
 def test_a_run_is_judged_by_a_sibling_tasks_metrics(cli, tiny, write, tmp_path):
     rte, axb = (write(f"{name}.jsonl", OFFICIAL[name][1]) for name in ("rte", "axb"))
-    cli("train", "--task", "rte", "--model", tiny("bert"), "--train", rte, "--steps", 1, "--out", tmp_path / "run")
+    cli("train", "--task", "rte", "--model", tiny("bert"), "--train", rte, *BRIEFLY, "--out", tmp_path / "run")
     command = ["evaluate", "--run", tmp_path / "run", "--data", axb, "--task"]
     assert "mcc: " in cli(*command, "axb").out
     assert "not those of cb" in cli(*command, "cb", fails=True).err
@@ -177,8 +179,8 @@ def test_tasks(cli):
         ("train --train rows.csv --pattern 4", "has patterns 0 to 0, not 4"),
         ("train --train rows.csv --max-length 9999", "above the model's limit"),
         ("train --train rows.csv --dev short.csv", "short.csv: line 2 has 1 of 2 fields"),
-        ("train --train rows.csv --drop-last --batch-size 99", "drop_last leaves nothing"),
-        ("train --train rows.csv --unlabeled rows.csv", "add --calibrate"),
+        ("train --train rows.csv --method finetune --drop-last --batch-size 99", "drop_last leaves nothing"),
+        ("train --train rows.csv --method finetune --unlabeled rows.csv", "add --calibrate"),
         ("train --train rows.csv --method supervised --pattern 0", "uses no prompt"),
         ("predict --data short.csv", "short.csv: line 2 has 1 of 2 fields"),
         ("evaluate --data short.csv", "short.csv: line 2 has 1 of 2 fields"),

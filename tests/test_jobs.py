@@ -21,7 +21,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs 
 def train(tiny, write):
     """The arguments of a training that would go on for hours."""
     rows = write("rows.tsv", OFFICIAL["qqp"][1])
-    return ["train", "--task", "qqp", "--train", rows, "--model", tiny("glm"), "--steps", 10**6, "--out", "run"]
+    endless = ["--method", "finetune", "--steps", 10**6]
+    return ["train", "--task", "qqp", "--train", rows, "--model", tiny("glm"), *endless, "--out", "run"]
 
 
 @pytest.mark.parametrize(

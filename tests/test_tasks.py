@@ -127,7 +127,7 @@ def test_a_row_in_another_format_is_named(write):
 def measure(task_name, truth, predicted, groups=None):
     task = load_task(task_name)
     rows = [Example({}, label, group=group) for label, group in zip(truth, groups or [None] * len(truth), strict=True)]
-    return compute_metrics(task.metric_names, predicted, rows, task.labels)
+    return compute_metrics(task, predicted, rows)
 
 
 def test_metrics_against_values_worked_out_on_paper():

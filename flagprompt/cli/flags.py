@@ -11,14 +11,24 @@ import typer
 
 from flagprompt.options import DEFAULT_MODEL, Options
 
-_TASK_HELP = "A built-in task's name, or a TOML file."
-TaskName = Annotated[str, typer.Option("--task", metavar="TASK", help=_TASK_HELP)]
-OptionalTaskName = Annotated[str | None, typer.Option("--task", metavar="TASK", help=_TASK_HELP)]
+TaskName = Annotated[str | None, typer.Option("--task", metavar="TASK", help="A built-in task's name, or a TOML file.")]
 ModelName = Annotated[
-    str | None, typer.Option("--model", metavar="MODEL", help=f"A hub name or a folder. Default: {DEFAULT_MODEL}.")
+    str | None,
+    typer.Option(
+        "--model", metavar="MODEL", help=f"A hub name or a folder. Default: auto's own picks, or else {DEFAULT_MODEL}."
+    ),
 ]
-DataFile = Annotated[Path, typer.Option("--data", metavar="FILE", help="CSV, TSV, JSON, JSON lines or a workbook.")]
-UnlabeledFile = Annotated[Path | None, typer.Option("--unlabeled", metavar="FILE", help="Rows to calibrate on.")]
+DataFile = Annotated[
+    Path,
+    typer.Option(
+        "--data", metavar="FILE", help="CSV, TSV, JSON, JSON lines, a workbook, Parquet or text; - is standard input."
+    ),
+]
+UnlabeledFile = Annotated[Path | None, typer.Option("--unlabeled", metavar="FILE", help="Rows with no labels.")]
+RunFolder = Annotated[Path | None, typer.Option("--run", metavar="DIR", help="A run folder from `flagprompt train`.")]
+LabelNames = Annotated[
+    str | None, typer.Option("--labels", metavar="A,B,C", help="Sort rows into these labels, with no examples.")
+]
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

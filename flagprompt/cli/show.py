@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from flagprompt.cli.flags import DataFile, ModelName, TaskName
+from flagprompt.cli.printing import label_counts
+from flagprompt.cli.requests import named_task
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.launch import current_launch
-from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions
-from flagprompt.reporting import counted
-from flagprompt.tasks import Dataset, Example, Task, load_task
+from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.reporting import counted, printable
+from flagprompt.tasks import Dataset, Example, Task
 from flagprompt.tasks.examples import as_text
+from flagprompt.tasks.inference import read_any
 
 if TYPE_CHECKING:
-    from flagprompt.predictors import ModelPredictor
+    from flagprompt.predictors.part import Part
 
 _TOP_WORDS = 8
 
@@ -25,51 +27,67 @@ _TOP_WORDS = 8
 def show(
     *,
     data: DataFile,
-    task_name: TaskName,
+    task_name: TaskName = None,
     model: ModelName = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
     files: FileOptions,
+    shape: TaskOptions,
     prompt: PromptOptions,
     options: ScoringOptions,
 ) -> None:
-    """Show how a file is read, what the model sees, and its own words for the blank."""
+    """Show how a file is read; with --task or --model, also what the model sees and its own words for the blank."""
     if current_launch() is not None:
         raise FlagpromptError("show runs in one process, without a launcher")
-    task = load_task(task_name)
-    examples = task.read(data, files)
-    _show_file(task, examples)
-    if rows == 0:
+    if task_name is None:
+        task, examples, why_unlabeled = read_any(data, files, shape)
+    else:
+        task, why_unlabeled = named_task(task_name, shape), ""
+        examples = task.read(data, files)
+    _show_file(task, examples, why_unlabeled)
+    if rows and (task.pvps or (model and not why_unlabeled)):
+        _show_clozes(task, examples, rows, model or DEFAULT_MODEL, prompt, options)
         return
+    for example in examples[:rows]:
+        texts = {name: text[:300] for name, text in example.fields.items()}
+        _show_lines(example, texts | {"label": listing(map(as_text, example.right_labels)) or "none"})
 
-    from flagprompt.predictors import zero_shot
 
+def _show_file(task: Task, examples: Dataset, why_unlabeled: str) -> None:
+    print(printable(f"file: {examples.source} ({examples.description})"))
+    unlabeled = sum(example.label is None for example in examples)
+    print(f"rows: {len(examples):,}, of which {unlabeled:,} have no label")
+    if why_unlabeled:
+        print(printable(f"labels: none were read ({why_unlabeled})"))
+    elif task.labels and unlabeled < len(examples):
+        print(label_counts(task, examples))
+
+
+def _show_clozes(
+    task: Task, examples: Dataset, rows: int, name: str, prompt: PromptOptions, options: ScoringOptions
+) -> None:
+    from flagprompt.methods.prompts import with_written_pvps
+    from flagprompt.models import ClozeModel
+    from flagprompt.predictors.zero_shot import zero_shot
+
+    model = ClozeModel.from_pretrained(name, input_form=prompt.input_form)
     prompt = replace(prompt, pattern=prompt.pattern or (0,))
-    predictor = zero_shot(task, model or DEFAULT_MODEL, prompt, options)
+    predictor = zero_shot(with_written_pvps(task, model.tokenizer.form), model, prompt, options)
     for index, part in zip(prompt.pattern, predictor.parts, strict=True):
         strategy = part.strategy
         cut = sum(bool(record.cut) for record in strategy.encode(examples))
         print(f"\npattern {index}: {strategy.pvp.pattern!r}")
-        print(f"model: {part.model.source.name} ({part.model.family.name}, {strategy.name})")
+        print(f"model: {model.source.name} ({model.family.name}, {strategy.name})")
         print(f"cut to fit {strategy.max_length} tokens: {cut} of {counted(len(examples), 'row')}")
         for example in examples[:rows]:
             _show_row(part, example)
 
 
-def _show_file(task: Task, examples: Dataset) -> None:
-    print(f"file: {examples.source} ({examples.description})")
-    unlabeled = sum(example.label is None for example in examples)
-    print(f"rows: {len(examples):,}, of which {unlabeled:,} have no label")
-    if task.labels and unlabeled < len(examples):
-        counts = Counter(label for example in examples for label in example.right_labels)
-        print("labels: " + listing(f"{as_text(label)} {counts[label]}" for label in task.labels))
-
-
-def _show_row(predictor: ModelPredictor, example: Example) -> None:
+def _show_row(predictor: Part, example: Example) -> None:
     import torch
 
     tokenizer, batch = predictor.strategy.tokenizer, predictor.strategy([example])
     [record] = batch.records
-    prediction = next(predictor.stream([example]))
+    [prediction] = predictor.predict([example])
     with torch.no_grad():
         top = predictor.model(batch, logits_at=[(0, 0)]).logits[0].softmax(-1).topk(_TOP_WORDS)
     words = [
@@ -86,12 +104,13 @@ def _show_row(predictor: ModelPredictor, example: Example) -> None:
             for answer, label in zip(record.answers, record.answer_labels, strict=True)
         ),
         "top words": ", ".join(words),
-        "predicted": as_text(prediction.label)
-        + (f" ({prediction.probabilities[prediction.label]:.2f})" if prediction.probabilities else ""),
+        "predicted": as_text(prediction.label) + (f" ({prediction.confidence:.2f})" if prediction.confidence else ""),
         "label": listing(map(as_text, example.right_labels)) or "none",
     }
+    _show_lines(example, lines)
+
+
+def _show_lines(example: Example, lines: dict[str, str]) -> None:
     print(f"\n{example.place}")
     for name, text in lines.items():
-        # A file's control characters must not reach the terminal as commands.
-        printable = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-        print(f"  {name + ':':<11}{printable}")
+        print(f"  {name + ':':<10} {printable(text)}")

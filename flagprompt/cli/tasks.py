@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from flagprompt.reporting import aligned
 from flagprompt.tasks import Task, builtin_tasks, load_task
 from flagprompt.tasks.examples import as_text
 
@@ -17,9 +18,7 @@ def tasks(name: Annotated[str | None, typer.Argument(help="A task to describe in
     for task in map(load_task, builtin_tasks()):
         labels, metrics = str(len(task.labels) or "-"), ", ".join(task.metric_names)
         rows.append((task.name, _kind(task), labels, str(len(task.pvps)), metrics, task.description))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(aligned(rows))
 
 
 def _kind(task: Task) -> str:

@@ -7,44 +7,54 @@ from typing import Annotated
 import typer
 
 from flagprompt.cli.flags import ModelName, TaskName, UnlabeledFile
-from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, TrainingOptions
-from flagprompt.tasks import Example, load_task, sample_shots
+from flagprompt.cli.printing import label_counts, print_training
+from flagprompt.cli.requests import named_task
+from flagprompt.options import AutoOptions, FileOptions, PromptOptions, TaskOptions, TrainingOptions
+from flagprompt.reporting import log, printable
+from flagprompt.tasks import read_labelled, sample_shots
 
 
 def train(
     *,
-    train_file: Annotated[Path, typer.Option("--train", metavar="FILE", help="The labelled rows.")],
+    train_file: Annotated[Path, typer.Option("--train", metavar="FILE", help="Rows, some or all with a label.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")],
-    task_name: TaskName,
-    dev: Annotated[Path | None, typer.Option(metavar="FILE", help="Rows on which the best step is picked.")] = None,
+    task_name: TaskName = None,
+    dev: Annotated[Path | None, typer.Option(metavar="FILE", help="Labelled rows to measure the run on.")] = None,
     unlabeled: UnlabeledFile = None,
     model: ModelName = None,
-    method: Annotated[str, typer.Option(help="finetune (through the cloze) or supervised (a head).")] = "finetune",
+    method: Annotated[
+        str, typer.Option(help="auto (frozen models), finetune (through the cloze) or supervised (a head).")
+    ] = "auto",
     shots: Annotated[int | None, typer.Option(help="Train on a seeded sample of this many rows a label.")] = None,
     files: FileOptions,
+    shape: TaskOptions,
+    auto: AutoOptions,
     prompt: PromptOptions,
     options: TrainingOptions,
 ) -> None:
     """Train a classifier, and save it as a run folder."""
-    task = load_task(task_name)
-    rows: list[Example] = task.read(train_file, files)
-    if shots is not None:
-        rows = sample_shots(task, rows, shots, options.seed) or rows
+    if task_name is None:
+        task, rows = read_labelled(train_file, files, shape)
+        log.info("%s", printable(f"read {rows.source} ({rows.description})"))
+        log.info("%s", label_counts(task, rows))
+    else:
+        task = named_task(task_name, shape)
+        rows = task.read(train_file, files)
+    sample = [] if shots is None else sample_shots(task, rows, shots, options.seed)
     dev_rows = None if dev is None else task.read(dev, files, strict=True)
-    unlabeled_rows = [] if unlabeled is None else task.read(unlabeled, replace(files, label_column=None))
+    unlabeled_rows = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
 
     from flagprompt.methods import fit
 
     predictor = fit(
         task,
-        rows,
+        sample or rows,
         method=method,
-        model=model or DEFAULT_MODEL,
+        model=model,
         dev=dev_rows,
         unlabeled=unlabeled_rows,
         prompt=prompt,
+        auto=auto,
         options=replace(options, save_dir=out),
     )
-    if predictor.training and predictor.training["dev"]:
-        for name, value in predictor.training["dev"]["metrics"].items():
-            print(f"dev {name}: {value:.4f}")
+    print_training(predictor.training or {"dev": None})

@@ -1,6 +1,6 @@
 """Turns examples into cloze inputs: token ids around a blank, and the answers that may fill it."""
 
-from flagprompt.cloze.collate import CollateStrategy, collate_strategy, head_strategy
+from flagprompt.cloze.collate import CollateStrategy, collate_strategy, head_strategy, probe_strategy
 from flagprompt.cloze.records import Batch, Record
 from flagprompt.cloze.tokenizer import COMMANDS, CommandToken, InputForm, TokenizerAdapter
 
@@ -14,4 +14,5 @@ __all__ = [
     "TokenizerAdapter",
     "collate_strategy",
     "head_strategy",
+    "probe_strategy",
 ]

@@ -1,5 +1,6 @@
 """Collate strategies: each carries a task and a PVP, and encodes examples into records."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
@@ -40,11 +41,7 @@ class CollateStrategy:
         self._answer_labels = tuple(label for label, phrases in enumerate(answers) for _ in phrases)
         self._longest_answer = max(map(len, self._answers), default=0)
         self._options = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
-
-    @property
-    def scores_what_follows(self) -> bool:
-        """Whether the text after the blank takes part in the score."""
-        return False
+        self.scores_what_follows = _scores_what_follows(task, pvp, tokenizer)
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         return self.batch(self.encode(examples))
@@ -56,13 +53,13 @@ class CollateStrategy:
         chunks = (examples[start : start + _ROWS_AT_ONCE] for start in range(0, len(examples), _ROWS_AT_ONCE))
         return [record for chunk in chunks for record in self._encode_chunk(chunk)]
 
+    def _listed(self, example: Example) -> list[str]:
+        # Sorted, since a choice's place in the list must not give it away.
+        return (self._options or sorted(choice.text for choice in example.choices)) if self.pvp.list_options else []
+
     def _encode_chunk(self, examples: Sequence[Example]) -> Iterable[Record]:
         tokenizer = self.tokenizer
-        # Sorted, since a choice's place in the list must not give it away.
-        rows = [
-            fill(self._parts, example, self._options or sorted(choice.text for choice in example.choices), tokenizer)
-            for example in examples
-        ]
+        rows = [fill(self._parts, example, self._listed(example), tokenizer) for example in examples]
         choices = [
             (choice.text, row.lead) for example, row in zip(examples, rows, strict=True) for choice in example.choices
         ]
@@ -96,10 +93,6 @@ class MultiTokenStrategy(CollateStrategy):
 
     name = "multi-token"
 
-    @property
-    def scores_what_follows(self) -> bool:
-        return self.tokenizer.form.left_to_right and any(_stand_in(self.task, self.pvp, self.tokenizer).after)
-
 
 class HeadStrategy(CollateStrategy):
     """Plain input for a classification head: a row an example, or in a choice task a row for each choice."""
@@ -114,21 +107,48 @@ def collate_strategy(
     pvp = pattern if isinstance(pattern, PVP) else task.pvp(pattern)
     if task.kind == "choice":
         return MultiTokenStrategy(task, tokenizer, pvp, max_length)
-    row = _stand_in(task, pvp, tokenizer)
     with located(f"pattern {pvp.pattern!r}"):
-        answers = _encode_verbalizer(task, pvp, tokenizer, row.lead)
+        answers = _encode_verbalizer(task, pvp, tokenizer, _stand_in(task, pvp, tokenizer).lead)
+    scores_what_follows = _scores_what_follows(task, pvp, tokenizer)
+    if pvp.score == "prefix" and not scores_what_follows:
+        answers = _telling_prefixes(answers)
     # A left-to-right model must read each answer before it can score the text that follows.
-    scores_what_follows = tokenizer.form.left_to_right and any(row.after)
     is_single = not scores_what_follows and all(len(answer) == 1 for phrases in answers for answer in phrases)
     return (SingleTokenStrategy if is_single else MultiTokenStrategy)(task, tokenizer, pvp, max_length, answers)
 
 
-def head_strategy(task: Task, tokenizer: TokenizerAdapter, max_length: int | None = None) -> CollateStrategy:
+def head_strategy(
+    task: Task, tokenizer: TokenizerAdapter, max_length: int | None = None, pvp: PVP | None = None
+) -> CollateStrategy:
+    """`pvp` says how the fields are put together, if not as the task has it."""
     first, *others = (f"{{{name}}}" for name in task.fields)
     second = [*others, "{mask}"] if task.kind == "choice" else others
     pattern = first + ("{sep}" + " ".join(second) if second else "") + ("" if task.kind == "choice" else "{mask}")
     answers = [] if task.kind == "choice" else [[()] for _ in task.outcomes]
-    return HeadStrategy(task, tokenizer, PVP(task.head_input or pattern), max_length, answers)
+    return HeadStrategy(task, tokenizer, pvp or PVP(task.head_input or pattern), max_length, answers)
+
+
+def probe_strategy(task: Task, tokenizer: TokenizerAdapter, pvp: PVP, max_length: int | None = None) -> CollateStrategy:
+    """For a pattern with no verbalizer, of which only the states at the blank are wanted."""
+    return SingleTokenStrategy(task, tokenizer, pvp, max_length, [[(tokenizer.get_command("EOS").id,)]])
+
+
+def _scores_what_follows(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> bool:
+    return tokenizer.form.left_to_right and any(_stand_in(task, pvp, tokenizer).after)
+
+
+def _telling_prefixes(answers: list[list[Answer]]) -> list[list[Answer]]:
+    """Each answer up to the first token at which no other label's answer agrees with it."""
+    owners: dict[Answer, set[int]] = defaultdict(set)
+    for label, phrases in enumerate(answers):
+        for answer in phrases:
+            for end in range(1, len(answer) + 1):
+                owners[answer[:end]].add(label)
+
+    def prefix(answer: Answer) -> Answer:
+        return next((answer[:end] for end in range(1, len(answer)) if len(owners[answer[:end]]) == 1), answer)
+
+    return [list(dict.fromkeys(map(prefix, phrases))) for phrases in answers]
 
 
 def _stand_in(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> Filled:

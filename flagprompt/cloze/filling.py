@@ -8,7 +8,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.tasks import Example
 from flagprompt.tasks.pattern import KEEP, Field, Marker, Part, is_punctuation
 
-_MOST_LISTED_OPTIONS = 20
+MOST_LISTED_OPTIONS = 20
 
 
 class Piece(NamedTuple):
@@ -116,7 +116,7 @@ def _as_instruction(before: Segment, after: Segment, options: Sequence[str], tok
     if not after and not tokenizer.form.left_to_right:
         pieces = before
         _strip_end(pieces)
-    if len(options) <= _MOST_LISTED_OPTIONS:
+    if 0 < len(options) <= MOST_LISTED_OPTIONS:
         pieces.append(Piece("\nOPTIONS:" + "".join(f"\n- {option}" for option in options)))
     if tokenizer.form.left_to_right:
         pieces.append(Piece("\nReply with only the words that fill the blank."))

@@ -1,15 +1,21 @@
 """Encoded examples, in a form that no model family owns."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from flagprompt.tasks import PVP
 
+# An exported run encodes its rows where torch is not installed.
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
 Answer = tuple[int, ...]
+Array = TypeVar("Array")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +53,7 @@ class Batch:
         width = max(record.label_count for record in self.records)
         # Padding goes to one more column, which is dropped.
         labels = padded([record.answer_labels for record in self.records], width, scores.device)
-        merged = scores.new_full((len(self), width + 1), -torch.inf)
+        merged = scores.new_full((len(self), width + 1), -math.inf)
         reduction = "amax" if self.kind == "choice" else "mean"
         return merged.scatter_reduce(1, labels, scores, reduction, include_self=False)[:, :width]
 
@@ -59,6 +65,13 @@ class Batch:
 
 def padded(rows: Iterable[Iterable[float]], filler: float, device: torch.device | None = None) -> Tensor:
     """[rows, longest], padded on the right."""
+    import torch
+
     lists = [list(row) for row in rows]
     width = max(map(len, lists))
     return torch.tensor([row + [filler] * (width - len(row)) for row in lists], device=device)
+
+
+def yes_scores(log_shares: Array, labels: int) -> Array:
+    """Labels compete for one blank, so in a multi-label task each is on from a share of a quarter (of two, a third)."""
+    return 2 * (log_shares + math.log(min(labels, 3) + 1))  # type: ignore[operator, return-value]

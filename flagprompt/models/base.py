@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ class ClozeOutput:
     valid: Tensor  # [examples, answers]; False past the end of an example's answers
     states: Tensor | None = None  # [examples, width]: what the output layer reads at the blank
     logits: Tensor | None = None  # [positions, vocabulary]
+    context: Tensor | None = None  # [examples, width]: the mean of an encoder's states; it comes with `states`
 
     @classmethod
     def of(cls, batch: Batch, scores: Tensor, **extras: Tensor | None) -> "ClozeOutput":
@@ -43,6 +44,8 @@ class Placement(Protocol):
 class Model(nn.Module, ABC):
     """No weights are read until something needs them, so that bad input fails first and an engine can shard them."""
 
+    kind: ClassVar[str]  # its name in a run folder
+
     def __init__(self, source: Source, family: Family, tokenizer: TokenizerAdapter) -> None:
         super().__init__()
         self.source, self.family, self.tokenizer = source, family, tokenizer
@@ -57,7 +60,7 @@ class Model(nn.Module, ABC):
     def _load(self) -> nn.Module: ...
 
     @abstractmethod
-    def forward(self, batch: Batch) -> ClozeOutput: ...
+    def forward(self, batch: Batch, states: bool = False) -> ClozeOutput: ...
 
     @abstractmethod
     def shape(self, batch: Batch, record: Record) -> Shape:
@@ -69,6 +72,10 @@ class Model(nn.Module, ABC):
         if self._network is None:
             self.materialize(self.hardware, trainable=True)
         return self._network
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle of a frozen model leaves the weights in their files."""
+        return super().__getstate__() | ({} if self.trained_as else {"_modules": {}, "_network": None})
 
     @property
     def identity(self) -> str:

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.cloze.vocabularies import Vocabulary
 from flagprompt.models.family import Family
-from flagprompt.models.layout import Layout, Shape, text_inputs
+from flagprompt.models.layout import Layout, Rows, Shape, text_inputs
 from flagprompt.models.packing import PACKED_TOKENS, PackedRow, pack, packed_shape, visibility
 from flagprompt.models.plans import TensorPlan
 
@@ -79,6 +80,11 @@ class Causal(Family):
         if is_packed:
             layout.inputs |= {"attention_mask": visibility(rows), "position_ids": padded(positions, 0)}
         return layout
+
+    def graph_inputs(
+        self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        return {"input_ids": rows.ids, "attention_mask": rows.mask}, rows.blanks - 1
 
 
 def _fed_lengths(record: Record) -> list[int]:

@@ -16,12 +16,15 @@ from flagprompt.models.base import ClozeOutput, Model
 from flagprompt.models.families import find_family
 from flagprompt.models.layout import Layout, Shape, Slot
 from flagprompt.models.loading import check_files
+from flagprompt.models.readout import Readout
 from flagprompt.options import FormName
 
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
 class ClozeModel(Model):
+    kind = "cloze"
+
     @classmethod
     def from_pretrained(
         cls,
@@ -74,41 +77,46 @@ class ClozeModel(Model):
         count = len(batch)
         if batch.single_token:
             tokens = torch.tensor([answer[0] for answer in batch.records[0].answers], device=self.hardware.device)
-            logits, slot_states = self._logits(layout, layout.blanks + asked, None if asked else tokens)
+            logits, read = self._logits(layout, layout.blanks + asked, None if asked else tokens)
             scores = logits[:count, tokens] if asked else logits
         else:
-            values, logits, slot_states = self._term_values(layout, layout.blanks + asked)
+            values, logits, read = self._term_values(layout, layout.blanks + asked)
             examples, answers, _, _, weights = zip(*layout.terms, strict=True)
             scores = values.new_zeros(count, max(answers) + 1)
             where = (scores.new_tensor(examples, dtype=torch.long), scores.new_tensor(answers, dtype=torch.long))
             scores = scores.index_put(where, values * values.new_tensor(weights), accumulate=True)
-        if states and slot_states is None:
+        if states and read.states is None:
             raise FlagpromptError(f"models of the type {self.family.config.model_type} don't give their states")
         return ClozeOutput.of(
             batch,
             scores,
-            states=slot_states[:count] if states and slot_states is not None else None,
+            states=read.states[:count] if states and read.states is not None else None,
+            context=read.context if states else None,
             logits=logits[count : count + len(asked)] if asked else None,
         )
 
-    def _term_values(self, layout: Layout, first: list[Slot]) -> tuple[Tensor, Tensor, Tensor | None]:
-        """[terms] log-probabilities; then the logits and states of their slots, which start with `first`."""
+    def _term_values(self, layout: Layout, first: list[Slot]) -> tuple[Tensor, Tensor, Readout]:
+        """[terms] log-probabilities; then the logits and the readout of their slots, which start with `first`."""
         slots = first + sorted({term.slot for term in layout.terms}.difference(first))
-        logits, states = self._logits(layout, slots, None)
+        logits, read = self._logits(layout, slots, None)
         index_of = {slot: index for index, slot in enumerate(slots)}
         rows = torch.tensor([index_of[term.slot] for term in layout.terms], device=logits.device)
         tokens = torch.tensor([term.token for term in layout.terms], device=logits.device)
-        return logits.log_softmax(-1)[rows, tokens], logits, states
+        return logits.log_softmax(-1)[rows, tokens], logits, read
 
-    def _logits(self, layout: Layout, slots: list[Slot], tokens: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """[slots, tokens] logits in fp32, and [slots, width] states if the network's output layer is a plain one."""
-        network, device = self.network, self.hardware.device
-        is_plain = self.family.config.model_type in self.family.plain_output_types
-        request = readout.Readout(torch.tensor(slots, device=device), tokens if is_plain else None)
+    def _logits(self, layout: Layout, slots: list[Slot], tokens: Tensor | None) -> tuple[Tensor, Readout]:
+        device = self.hardware.device
         inputs = {
             name: tensor.to(device, self.hardware.dtype if tensor.is_floating_point() else None)
             for name, tensor in layout.inputs.items()
         }
+        return self.read(inputs, torch.tensor(slots, device=device), tokens)
+
+    def read(self, inputs: dict[str, Tensor], slots: Tensor, tokens: Tensor | None) -> tuple[Tensor, Readout]:
+        """[slots, tokens] logits in fp32. The readout has their states, if the output layer is a plain one."""
+        network, device = self.network, self.hardware.device
+        is_plain = self.family.config.model_type in self.family.plain_output_types
+        request = Readout(slots, tokens if is_plain else None)
         with readout.reading(request):
             logits = self._run(lambda: self.family.logits(network, inputs))
         if request.states is None:
@@ -116,10 +124,10 @@ class ClozeModel(Model):
         else:
             logits = logits[0].float()
         if tokens is not None:
-            return (logits[:, tokens] if request.tokens is None else logits), request.states
+            return (logits[:, tokens] if request.tokens is None else logits), request
         if self.tokenizer.added:
             logits = logits.index_fill(1, torch.tensor(list(self.tokenizer.added), device=device), -torch.inf)
-        return logits, request.states
+        return logits, request
 
 
 def _first_answer(record: Record) -> Record:

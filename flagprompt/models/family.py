@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.vocabularies import Vocabulary, load_vocabulary
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.layout import Layout, Shape
+from flagprompt.models.layout import Layout, Rows, Shape
 from flagprompt.models.loading import load_network
 from flagprompt.models.plans import TensorPlan
 from flagprompt.options import FormName
@@ -49,8 +49,31 @@ class Family(ABC):
     @abstractmethod
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout: ...
 
+    @abstractmethod
+    def graph_inputs(
+        self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """`lay_out` in tensor operations, which can be exported: the inputs, and the column of each blank's slot.
+
+        `example` is the layout of any one record. The answers are single tokens, unless `has_fixed_decoder_rows`.
+        """
+
+    def has_fixed_decoder_rows(self, tokenizer: TokenizerAdapter) -> bool:
+        """Whether answers are read from rows that are the same for every example."""
+        return False
+
     def is_instruction_tuned(self, name: str, vocabulary: Vocabulary) -> bool:
         return False
+
+    def plain_form(self, vocabulary: Vocabulary) -> InputForm:
+        """The form of a text with no blank in it."""
+        cloze = self.form(vocabulary, instruction=False)
+        return InputForm(
+            feeds=tuple(command for command in cloze.feeds if command != "MASK"),
+            has_segments=cloze.has_segments,
+            left_to_right=cloze.left_to_right,
+            limit=cloze.limit,
+        )
 
     def vocabulary(self, path: Path) -> Vocabulary:
         return load_vocabulary(path)

@@ -4,13 +4,17 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn import functional
+
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
+from flagprompt.cloze.glm_vocabulary import GLMVocabulary
 from flagprompt.cloze.records import padded
 from flagprompt.cloze.vocabularies import Vocabulary
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.family import Family
-from flagprompt.models.glm_vocabulary import GLMVocabulary
-from flagprompt.models.layout import Layout, Shape
+from flagprompt.models.layout import Layout, Rows, Shape
 from flagprompt.models.packing import PACKED_TOKENS, PackedRow, pack, packed_shape, visibility
 from flagprompt.models.plans import TensorPlan
 
@@ -99,3 +103,19 @@ class GLM(Family):
             "attention_mask": visibility(rows, whole_context=True),
         }
         return layout
+
+    def graph_inputs(
+        self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        count, length = rows.ids.shape
+        # Each row's SOP stands in one more column, behind any padding. It sees the context, and no other token sees it.
+        is_start = torch.arange(length + 1) == length
+        is_context = functional.pad(rows.mask, (0, 1)).bool()
+        visible = is_context[:, None, :] | (is_start[:, None] & is_start)
+        inputs = {
+            "input_ids": functional.pad(rows.ids, (0, 1), value=tokenizer.get_command("SOP").id),
+            "position_ids": torch.where(is_start, rows.blanks[:, None], torch.arange(length + 1)),
+            "block_position_ids": is_start.long().expand(count, -1),
+            "attention_mask": torch.where(visible, 0.0, -torch.inf)[:, None],
+        }
+        return inputs, rows.blanks * 0 + length

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
-from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
+from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import fetch
 from flagprompt.models.base import ClozeOutput, Model
@@ -22,6 +22,7 @@ from flagprompt.tasks.examples import as_text
 class HeadModel(Model):
     """One output for each label. A choice task has one output, which scores each choice in a row of its own."""
 
+    kind = "head"
     _must_have_head = False
 
     @classmethod
@@ -36,13 +37,7 @@ class HeadModel(Model):
             if not family.has_classifier:
                 raise FlagpromptError(f"{family.name} models take no classification head; use the method finetune")
             vocabulary = family.vocabulary(source.folder)
-            cloze = family.form(vocabulary, instruction=False)
-            form = InputForm(
-                feeds=tuple(command for command in cloze.feeds if command != "MASK"),
-                has_segments=cloze.has_segments,
-                left_to_right=cloze.left_to_right,
-                limit=cloze.limit,
-            )
+            form = family.plain_form(vocabulary)
         model = cls(source, family, TokenizerAdapter(vocabulary, form))
         model._must_have_head = trained
         names = ["score"] if task.kind == "choice" else [as_text(label) for label in task.outcomes]
@@ -69,7 +64,9 @@ class HeadModel(Model):
         rows = _rows(batch, record)
         return Shape(len(rows), max(map(len, rows)))
 
-    def forward(self, batch: Batch) -> ClozeOutput:
+    def forward(self, batch: Batch, states: bool = False) -> ClozeOutput:
+        if states:
+            raise FlagpromptError("a model under a classification head has no blank, and so no states there")
         rows = [row for record in batch.records for row in _rows(batch, record)]
         inputs = encoder_inputs(rows, self.tokenizer, self.family.config)
         network = self.network

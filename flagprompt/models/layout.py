@@ -23,6 +23,14 @@ class Shape(NamedTuple):
         return self.rows * self.length
 
 
+class Rows(NamedTuple):
+    """What an exported graph is given."""
+
+    ids: Tensor  # [examples, longest]: the tokens before the blank, its mask if the family has one, and those after
+    mask: Tensor  # [examples, longest]: 0 at padding
+    blanks: Tensor  # [examples]: how many tokens come before the blank
+
+
 class Term(NamedTuple):
     """One token's log-probability, as a part of one answer's score."""
 

@@ -12,7 +12,7 @@ from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.vocabularies import Vocabulary
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.family import Family
-from flagprompt.models.layout import Layout, Shape, Term, text_inputs
+from flagprompt.models.layout import Layout, Rows, Shape, Term, text_inputs
 from flagprompt.models.plans import TensorPlan
 from flagprompt.models.readout import install_on_last_layer
 
@@ -70,6 +70,12 @@ class Masked(Family):
         layout.inputs = encoder_inputs(rows, tokenizer, self.config)
         return layout
 
+    def graph_inputs(
+        self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        inputs = {"input_ids": rows.ids, "attention_mask": rows.mask}
+        return with_token_types(inputs, tokenizer, self.config), rows.blanks
+
     def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Callable[[Layout], Tensor]) -> Tensor | None:
         """PET's decoding: fill in the token of the answer that the model is surest of, and ask again for the rest."""
         if batch.pvp.decoding != "stepwise":
@@ -102,7 +108,10 @@ class Masked(Family):
 
 
 def encoder_inputs(rows: Sequence[Sequence[int]], tokenizer: TokenizerAdapter, config: Any) -> dict[str, Tensor]:
-    inputs = text_inputs(rows, tokenizer.get_command("PAD").id)
+    return with_token_types(text_inputs(rows, tokenizer.get_command("PAD").id), tokenizer, config)
+
+
+def with_token_types(inputs: dict[str, Tensor], tokenizer: TokenizerAdapter, config: Any) -> dict[str, Tensor]:
     if tokenizer.vocabulary.has_token_types and getattr(config, "type_vocab_size", 0) > 1:
         # No text encodes to SEP, so the first one ends the first segment.
         is_separator = (inputs["input_ids"] == tokenizer.get_command("SEP").id).long()

@@ -20,6 +20,7 @@ class Readout:
     slots: Tensor  # [slots, 2]: rows and columns
     tokens: Tensor | None  # [tokens]; None for the whole vocabulary
     states: Tensor | None = None  # [slots, width]; set if the output layer ran
+    context: Tensor | None = None  # [examples, width]; set by an encoder-decoder model
     is_gathered: bool = False
 
     def gather(self, states: Tensor) -> Tensor:
@@ -32,6 +33,17 @@ class Readout:
 
 # A context variable, so that threads can share a model.
 _current: ContextVar[Readout | None] = ContextVar("readout", default=None)
+
+
+def mean_state(states: Tensor, attention_mask: Tensor) -> Tensor:
+    """[rows, columns, width] to [rows, width], over the real tokens."""
+    weights = attention_mask[..., None].float()
+    return (states.float() * weights).sum(1) / weights.sum(1)
+
+
+def note_context(states: Tensor, attention_mask: Tensor) -> None:
+    if (readout := _current.get()) is not None:
+        readout.context = mean_state(states.detach(), attention_mask)
 
 
 def install(layer: nn.Module | None) -> None:

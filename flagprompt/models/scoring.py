@@ -1,7 +1,8 @@
 """Scores any number of records in bounded memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,29 +15,57 @@ from flagprompt.models.base import Model
 from flagprompt.models.batching import Budget
 
 Scores = NDArray[np.float64]  # [labels]
+States = dict[str, NDArray[np.float32]]  # "states" and perhaps "context", each [width]
+T = TypeVar("T")
+
+
+def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]) -> list[Scores]:
+    """Each record's label scores, in the records' order."""
+    return _in_batches(
+        model, records, budget, advance, lambda batch: _label_scores(model, batch, _answer_scores(model, batch, budget))
+    )
+
+
+def read_states(
+    model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]
+) -> list[tuple[Scores, States]]:
+    """The same, with the states that the pass gives."""
+
+    def read(batch: Batch) -> Iterable[tuple[Scores, States]]:
+        output = model(batch, states=True)
+        found = {"states": output.states, "context": output.context}
+        states = {name: tensor.cpu().numpy() for name, tensor in found.items() if tensor is not None}
+        scores = _label_scores(model, batch, output.scores)
+        return [(row, {name: array[index] for name, array in states.items()}) for index, row in enumerate(scores)]
+
+    return _in_batches(model, records, budget, advance, read)
 
 
 @torch.no_grad()
-def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]) -> list[Scores]:
-    """Each record's label scores, in the records' order."""
+def _in_batches(
+    model: Model, records: Batch, budget: Budget, advance: Callable[[int], None], work: Callable[[Batch], Iterable[T]]
+) -> list[T]:
     shapes = [model.shape(records, record) for record in records.records]
-    results: dict[int, Scores] = {}
+    results: dict[int, T] = {}
     with model.evaluating():
         while pending := [index for index in range(len(records)) if index not in results]:
             for group in budget.plan([shapes[index] for index in pending]):
                 indices = [pending[position] for position in group]
-                batch = records.of(records.records[index] for index in indices)
                 try:
-                    scores = batch.label_scores(_answer_scores(model, batch, budget)).cpu().double().numpy()
+                    rows = work(records.of(records.records[index] for index in indices))
                 except torch.OutOfMemoryError:
                     budget.shrink([shapes[index] for index in indices])
                     break
-                if not np.isfinite(scores.max(axis=1)).all():
-                    raise FlagpromptError(f"the model's scores are not finite in {model.hardware.precision}")
-                for index, row in zip(indices, scores, strict=True):
-                    results[index] = row[: records.records[index].label_count]
+                results.update(zip(indices, rows, strict=True))
                 advance(len(indices))
     return [results[index] for index in range(len(records))]
+
+
+def _label_scores(model: Model, batch: Batch, answer_scores: Tensor) -> list[Scores]:
+    scores = batch.label_scores(answer_scores).cpu().double().numpy()
+    if not np.isfinite(scores.max(axis=1)).all():
+        raise FlagpromptError(f"the model's scores are not finite in {model.hardware.precision}")
+    return [row[: record.label_count] for row, record in zip(scores, batch.records, strict=True)]
 
 
 def _answer_scores(model: Model, batch: Batch, budget: Budget) -> Tensor:

@@ -12,8 +12,9 @@ from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.cloze.vocabularies import Vocabulary
 from flagprompt.models.family import Family
-from flagprompt.models.layout import Layout, Shape, text_inputs
+from flagprompt.models.layout import Layout, Rows, Shape, text_inputs
 from flagprompt.models.plans import TensorPlan
+from flagprompt.models.readout import note_context
 
 # The position biases have a column for each head, so each rank takes those of its own heads.
 _T5_PLAN = TensorPlan(
@@ -78,6 +79,19 @@ class Seq2Seq(Family):
         layout.inputs |= {"decoder_input_ids": padded(rows, pad), "examples": torch.tensor(examples)}
         return layout
 
+    def graph_inputs(
+        self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        prefixes, count = example.inputs["decoder_input_ids"], rows.ids.shape[0]
+        examples = torch.arange(count)[:, None].expand(count, len(prefixes)).flatten()
+        inputs = {"input_ids": rows.ids, "attention_mask": rows.mask, "examples": examples}
+        if self.has_fixed_decoder_rows(tokenizer):
+            return inputs | {"decoder_input_ids": prefixes.repeat(count, 1)}, rows.blanks * 0 + example.blanks[0][1]
+        return inputs | {"decoder_input_ids": torch.cat([prefixes[:, :1].expand(count, 1), rows.ids], 1)}, rows.blanks
+
+    def has_fixed_decoder_rows(self, tokenizer: TokenizerAdapter) -> bool:
+        return tokenizer.form.instruction or tokenizer.get_command("MASK").origin != "own"
+
     def _start(self, pad: int) -> int:
         start = getattr(self.config, "decoder_start_token_id", None)
         return pad if start is None else start
@@ -86,6 +100,7 @@ class Seq2Seq(Family):
         examples, attention_mask = inputs["examples"], inputs["attention_mask"]
         encoder = network.get_encoder()  # type: ignore[operator]
         states = encoder(input_ids=inputs["input_ids"], attention_mask=attention_mask).last_hidden_state
+        note_context(states, attention_mask)
         return network(
             encoder_outputs=BaseModelOutput(last_hidden_state=states[examples]),
             attention_mask=attention_mask[examples],

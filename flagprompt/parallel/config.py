@@ -10,7 +10,7 @@ from flagprompt.errors import FlagpromptError, first_line, listing, located, unk
 from flagprompt.launch import current_launch
 from flagprompt.options import ScoringOptions, TrainingOptions
 from flagprompt.reporting import log
-from flagprompt.tasks.tables import read_text
+from flagprompt.tasks.text_files import read_text
 
 O = TypeVar("O", bound=ScoringOptions)  # noqa: E741
 

@@ -1,31 +1,40 @@
 """The Predictor: from label scores to predictions and metrics."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.scoring import Scores
-from flagprompt.options import ScoringOptions
+from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.reporting import counted, log, progress
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
-from flagprompt.tasks.examples import labelled_rows, require_whole
+from flagprompt.tasks.examples import FITS_NONE, NOT_SURE, labelled_rows, require_whole
+
+if TYPE_CHECKING:
+    from flagprompt.predictors.part import Part
 
 # Enough rows to find batches of like length, and few enough to keep memory flat.
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 1024
 
-# An example, a mapping of the task's fields, or the text of a task with one field.
-Input = Example | Mapping[str, str] | str
+Array = NDArray[Any]
+Advance = Callable[[int], None]  # is told of each row's pass through a model
+# An example, a mapping of the task's fields, their texts in order, or the text of a task with one field.
+Input = Example | Mapping[str, str] | Sequence[str] | str
 
 
 class Scored(NamedTuple):
-    scores: Scores  # [labels], before the softmax
+    scores: Array  # [labels], before the softmax, or in a multi-label task the sigmoid
     cut: bool
+    fit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -42,45 +51,48 @@ class Evaluation:
 class Predictor(ABC):
     task: Task
     options: ScoringOptions = field(default_factory=ScoringOptions)
+    doubt: DoubtOptions = field(default_factory=DoubtOptions)
     training: dict[str, Any] | None = field(default=None, repr=False)  # the settings and history of its training
     trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # their digests
 
     @abstractmethod
-    def score(
-        self, examples: Sequence[Example], options: ScoringOptions, advance: Callable[[int], None]
-    ) -> list[Scored]:
-        """`advance` is told of each row's pass through a model."""
+    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Advance) -> list[Scored]: ...
 
     @property
     @abstractmethod
-    def parts(self) -> "list[Any]":
-        """The ModelPredictors that it is made of."""
+    def parts(self) -> Sequence[Part]:
+        """The passes through a model that it is made of."""
 
-    def predict(self, inputs: Sequence[Input]) -> list[Prediction]:
-        return list(self.stream(inputs))
+    def predict(self, inputs: Collection[Input]) -> list[Prediction]:
+        return [prediction for _, prediction in self.stream(inputs)]
 
-    def stream(self, inputs: Sequence[Input]) -> Iterator[Prediction]:
-        """Predictions in the inputs' order, a few thousand at a time."""
+    def stream(self, inputs: Iterable[Input]) -> Iterator[tuple[Example, Prediction]]:
+        """Each input with its prediction, in order. Only a thousand or so are held at a time."""
         if isinstance(inputs, str):
             raise FlagpromptError("give a list of inputs, not one text")
         require_whole(inputs)
-        cut = 0
-        with progress("scoring", len(inputs) * len(self.parts)) as advance:
-            for start in range(0, len(inputs), _ROWS_AT_ONCE):
-                examples = [self._as_example(item) for item in inputs[start : start + _ROWS_AT_ONCE]]
+        remaining, rows, cut = iter(inputs), 0, 0
+        with progress("scoring", len(inputs) * len(self.parts) if isinstance(inputs, Sized) else 0) as advance:
+            while examples := [as_example(self.task, item) for item in islice(remaining, _ROWS_AT_ONCE)]:
                 for example, scored in zip(examples, self.score(examples, self.options, advance), strict=True):
-                    cut += scored.cut
-                    yield self._prediction(example, scored)
+                    rows, cut = rows + 1, cut + scored.cut
+                    yield example, self._flagged(decide(self.task, example, scored))
         if cut:
-            log.warning("%d of %s had to be cut to fit", cut, counted(len(inputs), "row"))
+            log.warning("%d of %s had to be cut to fit", cut, counted(rows, "row"))
 
     def evaluate(self, examples: Sequence[Example], metrics: Mapping[str, Metric] | None = None) -> Evaluation:
         """The task's metrics and any of the caller's own, over the rows that have a label."""
+        return self.judge(examples, self.predict(labelled_rows(examples)), metrics)
+
+    def judge(
+        self,
+        examples: Sequence[Example],
+        predictions: Sequence[Prediction],
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> Evaluation:
+        """`predictions` are those of the examples that have a label."""
         labelled = labelled_rows(examples)
-        predictions = self.predict(labelled)
-        values = compute_metrics(
-            self.task.metric_names, [each.label for each in predictions], labelled, self.task.labels
-        )
+        values = compute_metrics(self.task, [each.label for each in predictions], labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
             examples=len(labelled),
@@ -96,30 +108,50 @@ class Predictor(ABC):
 
         save_run(self, folder, overwrite)
 
-    def _as_example(self, item: Input) -> Example:
-        if isinstance(item, Example):
-            return item
-        fields = self.task.fields
-        if isinstance(item, str) and len(fields) == 1:
-            return Example({fields[0]: item})
-        if isinstance(item, Mapping) and all(isinstance(item.get(name), str) for name in fields):
-            return Example(item)
-        raise FlagpromptError(f"each input needs text for the fields {', '.join(fields)}; got {item!r:.80}")
-
-    def _prediction(self, example: Example, scored: Scored) -> Prediction:
-        probabilities = np.exp(log_softmax(scored.scores))
-        if self.task.range is not None:
-            return Prediction(float(probabilities @ self.task.range), {}, scored.cut)
-        labels = self.task.outcomes_of(example)
-        by_label = dict(zip(labels, probabilities.tolist(), strict=True))
-        return Prediction(labels[probabilities.argmax()], by_label, scored.cut)
+    def _flagged(self, prediction: Prediction) -> Prediction:
+        if prediction.fit is not None and prediction.fit < self.doubt.min_fit:
+            return replace(prediction, doubt=FITS_NONE)
+        is_unsure = prediction.confidence is not None and prediction.confidence < self.doubt.min_confidence
+        return replace(prediction, doubt=NOT_SURE) if is_unsure else prediction
 
     def _loss(self, prediction: Prediction, example: Example) -> float:
         """Squared error for regression, else the negative log-probability of being right."""
+        shares, right = prediction.probabilities, example.right_labels
         if self.task.kind == "regression":
-            return (float(prediction.label) - float(example.right_labels[0])) ** 2
-        return -math.log(max(sum(prediction.probabilities.get(label, 0) for label in example.right_labels), 1e-30))
+            return (float(prediction.labels[0]) - float(right[0])) ** 2
+        if self.task.kind == "multi-label":
+            return -sum(math.log(max(share if label in right else 1 - share, 1e-30)) for label, share in shares.items())
+        return -math.log(max(sum(shares.get(label, 0) for label in right), 1e-30))
 
 
-def log_softmax(scores: Scores) -> Scores:
-    return scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True)
+def as_example(task: Task, item: Input) -> Example:
+    if isinstance(item, Example):
+        return item
+    texts = [item] if isinstance(item, str) else item
+    if isinstance(item, Mapping):
+        texts = [item.get(name) for name in task.fields]  # type: ignore[misc]
+    if isinstance(texts, Sequence) and [isinstance(text, str) for text in texts] == [True] * len(task.fields):
+        return Example(dict(zip(task.fields, texts, strict=True)))
+    raise FlagpromptError(f"each input needs text for the fields {', '.join(task.fields)}; got {item!r:.80}")
+
+
+def decide(task: Task, example: Example, scored: Scored) -> Prediction:
+    is_multi = task.kind == "multi-label"
+    probabilities = np.exp(log_sigmoid(scored.scores) if is_multi else log_softmax(scored.scores))
+    if task.range is not None:
+        return Prediction(float(probabilities @ task.range), {}, scored.cut)
+    labels = task.outcomes_of(example)
+    by_label, best = dict(zip(labels, probabilities.tolist(), strict=True)), labels[probabilities.argmax()]
+    if not is_multi:
+        return Prediction(best, by_label, scored.cut, fit=scored.fit)
+    chosen = tuple(label for label in labels if by_label[label] > 0.5 or (label == best and not task.allow_empty))
+    return Prediction(chosen, by_label, scored.cut, fit=scored.fit)
+
+
+def log_softmax(scores: Array) -> Array:
+    shifted = scores - scores.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def log_sigmoid(scores: Array) -> Array:
+    return -np.logaddexp(0, -scores)

@@ -1,14 +1,15 @@
 """Corrects a model's liking for some label words, whatever the input."""
 
-import random
 from collections.abc import Sequence
 
 import numpy as np
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.predictors.base import Predictor, log_softmax
+from flagprompt.predictors.headed import HeadPredictor
 from flagprompt.reporting import progress
 from flagprompt.tasks import Example, Task
+from flagprompt.tasks.sampling import sample_rows
 
 # Inputs that say nothing (Zhao et al., 2021).
 _CONTENT_FREE = ("N/A", "", "[MASK]")
@@ -20,6 +21,10 @@ def check_calibratable(task: Task) -> None:
         raise FlagpromptError(f"a {task.kind} task has no label prior to calibrate")
 
 
+def calibration_rows(task: Task, rows: Sequence[Example]) -> list[Example]:
+    return sample_rows(rows, _MOST_ROWS) or [Example(dict.fromkeys(task.fields, text)) for text in _CONTENT_FREE]
+
+
 def calibrate(predictor: Predictor, rows: Sequence[Example] = ()) -> None:
     """Shift each label's score so that, on average over `rows`, no label is preferred. Their labels are not read.
 
@@ -27,11 +32,16 @@ def calibrate(predictor: Predictor, rows: Sequence[Example] = ()) -> None:
     """
     task = predictor.task
     check_calibratable(task)
-    rows = rows or [Example(dict.fromkeys(task.fields, text)) for text in _CONTENT_FREE]
-    if len(rows) > _MOST_ROWS:
-        rows = random.Random(0).sample(sorted(rows, key=Example.digest), _MOST_ROWS)
+    uncalibrate(predictor)
+    rows = calibration_rows(task, rows)
     with progress("calibrating", len(rows) * len(predictor.parts)) as advance:
         for part in predictor.parts:
-            part.calibration = None
             scores = np.stack([scored.scores for scored in part.score(rows, predictor.options, advance)])
             part.calibration = (-log_softmax(scores).mean(axis=0)).tolist()
+
+
+def uncalibrate(predictor: Predictor) -> None:
+    if isinstance(predictor, HeadPredictor):
+        raise FlagpromptError("an auto run's calibration is settled when it is trained, and can't be changed here")
+    for part in predictor.parts:
+        part.calibration = None

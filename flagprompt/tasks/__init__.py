@@ -2,6 +2,7 @@
 
 from flagprompt.tasks.catalog import builtin_tasks, load_task
 from flagprompt.tasks.examples import Choice, Dataset, Example, Label, Prediction
+from flagprompt.tasks.inference import read_labelled
 from flagprompt.tasks.metrics import Metric, compute_metrics
 from flagprompt.tasks.pvp import PVP
 from flagprompt.tasks.sampling import sample_shots
@@ -19,5 +20,6 @@ __all__ = [
     "builtin_tasks",
     "compute_metrics",
     "load_task",
+    "read_labelled",
     "sample_shots",
 ]

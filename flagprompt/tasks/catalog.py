@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from flagprompt.errors import FlagpromptError, located, unknown
-from flagprompt.tasks.tables import read_text
 from flagprompt.tasks.task import Task
+from flagprompt.tasks.text_files import read_text
 
 _BUILTIN = Path(__file__).with_name("builtin")
 

@@ -1,25 +1,25 @@
 """Splits separated text into cells."""
 
 import csv
-import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from flagprompt.errors import FlagpromptError
 
 DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+_BLOCK_LINES = 1000
+_SAMPLE_BLOCKS = 20
 
 Line = tuple[int, list[Any]]  # the number of the line on which a row starts, and its cells
 
 csv.field_size_limit(2**31 - 1)
 
 
-def top_lines(text: str, delimiter: str, count: int) -> list[Line]:
+def top_lines(lines: Iterable[str], delimiter: str, count: int) -> list[Line]:
     """The first lines that hold anything, each read on its own, so that a stray quote can't hide the header."""
-    lines = islice(enumerate(io.StringIO(text[:1_000_000], newline=None), 1), 20 * count)
-    rows = ((number, _split_alone(line.rstrip("\n"), delimiter)) for number, line in lines)
+    rows = ((number, _split_alone(line.rstrip("\n"), delimiter)) for number, line in enumerate(lines, 1))
     return list(islice((row for row in rows if _has_content(row[1])), count))
 
 
@@ -30,18 +30,13 @@ def _split_alone(line: str, delimiter: str) -> list[str]:
         return line.split(delimiter)
 
 
-def split_lines(text: str, delimiter: str, start: int, width: int) -> Iterator[Line]:
+def split_lines(lines: Iterator[str], delimiter: str, start: int, has_quoting: bool) -> Iterator[Line]:
     """The rows that hold anything, after the first `start` lines."""
-    lines = io.StringIO(text, newline=None).readlines()
-    header, body = "".join(lines[start - 1 : start]), lines[start:]
-    if width == 1:
-        # Nothing separates one column's cells, so a comma in it is text.
-        delimiter = "\t"
-    is_bare = delimiter == "\t" and not _is_escaped(header + "".join(body), width)
+    header = "".join(list(islice(lines, start))[-1:])
     reader = csv.reader(
-        body,
+        lines,
         delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
         skipinitialspace=f"{delimiter} " in header,
         strict=True,
     )
@@ -57,8 +52,10 @@ def split_lines(text: str, delimiter: str, start: int, width: int) -> Iterator[L
         ) from None
 
 
-def _is_escaped(text: str, width: int) -> bool:
+def is_escaped(lines: Iterator[str], width: int) -> bool:
     """Whether tab-separated text came from a CSV writer (QQP, spreadsheets) or has quotes as plain text (MRPC)."""
+    blocks = iter(lambda: "".join(islice(lines, _BLOCK_LINES)), "")
+    text = next(blocks, "") + "".join(islice((block for block in blocks if '"' in block), _SAMPLE_BLOCKS))
     quoted_cell = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)"(?![^\t\n])')
     quoted = quoted_cell.findall(text)
     unquoted = quoted_cell.sub("", text)

@@ -22,7 +22,9 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else str(value)
+    if isinstance(value, tuple):  # a multi-label row's labels
+        return "|".join(map(as_text, value))
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
 
 
 def label_key(value: Any) -> str:
@@ -40,7 +42,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One thing to classify. `label` is None if unknown, and a tuple where several choices are right."""
+    """One thing to classify. `label` is None if unknown, and a tuple where several may be right."""
 
     fields: Mapping[str, str]
     label: Label | tuple[Label, ...] | None = None
@@ -72,12 +74,15 @@ class Dataset(list[Example]):
         self.skipped = list(skipped)
 
 
-def require_whole(examples: Sequence[object]) -> None:
+def misaligned(source: str, skipped: Sequence[str]) -> FlagpromptError:
+    return FlagpromptError(
+        f"{source}: {listing(skipped, 5)}; results must line up with the input, so mend or delete such rows"
+    )
+
+
+def require_whole(examples: object) -> None:
     if isinstance(examples, Dataset) and examples.skipped:
-        raise FlagpromptError(
-            f"{examples.source}: {listing(examples.skipped, 5)}; results must line up with the input, "
-            "so mend or delete such rows"
-        )
+        raise misaligned(examples.source, examples.skipped)
 
 
 def labelled_rows(examples: Sequence[Example]) -> list[Example]:
@@ -92,10 +97,26 @@ def labelled_rows(examples: Sequence[Example]) -> list[Example]:
     return labelled
 
 
+NOT_SURE, FITS_NONE = "not sure", "fits none"
+
+
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """For a regression task, `label` is the value and there are no probabilities."""
+    """For regression, `label` is the value and there are no probabilities. In a multi-label task it is a tuple."""
 
-    label: Label
+    label: Label | tuple[Label, ...]
     probabilities: dict[Label, float]
     cut: bool = False  # whether the input was shortened to fit
+    doubt: str | None = None  # NOT_SURE or FITS_NONE
+    fit: float | None = None  # the share of rows of the known labels that are less typical than this one
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self.label if isinstance(self.label, tuple) else (self.label,)
+
+    @property
+    def confidence(self) -> float | None:
+        """The label's probability; in a multi-label task, that of the least sure of its yeses and noes."""
+        if not isinstance(self.label, tuple):
+            return self.probabilities.get(self.label)
+        return min(share if label in self.label else 1 - share for label, share in self.probabilities.items())

@@ -4,14 +4,18 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.tasks.examples import Example, Label, Prediction
 
+if TYPE_CHECKING:
+    from flagprompt.tasks.task import Task
+
 # The form of a user's own metric. Higher is better.
 Metric = Callable[[Sequence[Prediction], Sequence[Example]], float]
 
-_Predicted = Sequence[Label]
+_Predicted = Sequence[Any]  # labels, or in a multi-label task, tuples of them
 _Examples = Sequence[Example]
 _Labels = Sequence[Label]
 
@@ -73,22 +77,43 @@ def _correlation(name: str) -> Callable[[_Predicted, _Examples, _Labels], float]
     return correlate
 
 
-_REGRESSION = {"pearson": _correlation("pearsonr"), "spearman": _correlation("spearmanr")}
-_ANY_ANSWERS = {"accuracy": _accuracy, "f1": _f1, "em": _exact_match}
+def _set_f1(average: str) -> Callable[[_Predicted, _Examples, _Labels], float]:
+    def f1(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+        from sklearn.metrics import f1_score
+
+        truth = [[label in example.right_labels for label in labels] for example in examples]
+        guesses = [[label in guess for label in labels] for guess in predicted]
+        return f1_score(truth, guesses, average=average, zero_division=0)
+
+    return f1
+
+
+def _set_accuracy(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
+    return _mean(set(guess) == set(example.right_labels) for guess, example in zip(predicted, examples, strict=True))
+
+
+_Metrics = dict[str, Callable[[_Predicted, _Examples, _Labels], float]]
+_LABEL_SETS: _Metrics = {"micro_f1": _set_f1("micro"), "macro_f1": _set_f1("macro"), "accuracy": _set_accuracy}
+_REGRESSION: _Metrics = {"pearson": _correlation("pearsonr"), "spearman": _correlation("spearmanr")}
+_ANY_ANSWERS: _Metrics = {"accuracy": _accuracy, "f1": _f1, "em": _exact_match}
 _FIXED_LABELS = {**_ANY_ANSWERS, "f1a": _f1, "macro_f1": _mean_f1, "mcc": _matthews, "gender_parity": _gender_parity}
-_ALL: dict[str, Callable[[_Predicted, _Examples, _Labels], float]] = {**_REGRESSION, **_FIXED_LABELS}
+
+
+def _metrics_for(kind: str, labels: _Labels) -> _Metrics:
+    return {"regression": _REGRESSION, "multi-label": _LABEL_SETS}.get(kind, _FIXED_LABELS if labels else _ANY_ANSWERS)
 
 
 def check_metric(name: str, kind: str, labels: _Labels) -> None:
-    known = list(_REGRESSION if kind == "regression" else _FIXED_LABELS if labels else _ANY_ANSWERS)
-    if name not in known:
-        raise unknown(f"metric for this {kind} task", name, known)
+    if name not in _metrics_for(kind, labels):
+        raise unknown(f"metric for this {kind} task", name, _metrics_for(kind, labels))
 
 
 def compute_metrics(
-    names: Iterable[str], predicted: _Predicted, examples: _Examples, labels: _Labels
+    task: "Task", predicted: _Predicted, examples: _Examples, names: Sequence[str] = ()
 ) -> dict[str, float]:
-    return {name: float(_ALL[name](predicted, examples, labels)) for name in names}
+    """The task's own metrics, unless others are named."""
+    metrics = _metrics_for(task.kind, task.labels)
+    return {name: float(metrics[name](predicted, examples, task.labels)) for name in names or task.metric_names}
 
 
 def _mean(values: Iterable[float]) -> float:

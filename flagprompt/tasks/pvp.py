@@ -12,8 +12,9 @@ from flagprompt.tasks.examples import Label, as_text, label_key
 class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pattern: str
     verbalizer: dict[str, str | list[str]] = {}
-    score: Literal["mean", "sum"] = "mean"  # over an answer's tokens
+    score: Literal["mean", "sum", "prefix"] = "mean"  # over an answer's tokens, or those that tell it from the rest
     decoding: Literal["parallel", "stepwise"] = "parallel"  # how a masked model fills several masks
+    list_options: bool = True  # whether an instruction ends with the answers on offer
     source: str = ""
 
     def phrases(self, labels: Sequence[Label]) -> list[list[str]]:

@@ -8,105 +8,99 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flagprompt.errors import FlagpromptError, listing, located, unknown
-from flagprompt.options import FileOptions
 from flagprompt.reporting import counted, log
-from flagprompt.tasks.examples import Choice, Dataset, Example, Label, as_text, label_key, require_whole
+from flagprompt.tasks.binding import Binding, describe
+from flagprompt.tasks.examples import Choice, Dataset, Example, Label, as_text, label_key, misaligned
+from flagprompt.tasks.label_sets import marked_labels
 from flagprompt.tasks.readers import READERS, Derived
-from flagprompt.tasks.tables import Table, column_key, read_table
+from flagprompt.tasks.tables import Table, name_of, read_table
 
 if TYPE_CHECKING:
     from flagprompt.tasks.task import Task
 
-# For each name that the task reads, the ways in which a file may hold it: one column, or several to be joined.
-Sources = dict[str, list[list[str]]]
-
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_dataset(task: Task, path: Path, options: FileOptions, strict: bool) -> Dataset:
-    required, optional = _sources(task, options)
-    with located(path):
-        table = read_table(
-            path, lambda header: _find_columns(required, header).keys() == required.keys(), task.layout, options.sheet
-        )
-        columns = _find_columns(required | optional, table.columns)
-        _check_table(table, required, columns, options)
-    examples: list[Example] = []
-    for place, cells in table.rows:
-        with located(f"{path}, {place}"):
-            examples += _examples(task, _values(cells, columns, required), cells, f"{path}, {place}")
+class FileRows:
+    """A file's examples, read again each time that they are gone through, and so never all in memory."""
 
-    for name in task.fields:
-        if not any(example.fields[name].strip() for example in examples):
-            log.warning("%s: %s is empty in every row", path, name)
-    found = "; ".join(f"{name} from {' + '.join(map(repr, names))}" for name, names in columns.items())
-    dataset = Dataset(examples, str(path), f"{table.format}; {found}", table.malformed)
-    if strict:
-        require_whole(dataset)
-    if table.malformed:
-        log.warning("%s: skipped %s: %s", path, counted(len(table.malformed), "row"), listing(table.malformed, 10))
-    return dataset
+    def __init__(self, binding: Binding, source: str, table: Table) -> None:
+        self.task, self.source, self._required, self._table = binding.task, source, binding.required, table
+        with located(source):
+            if not self._table.columns:
+                raise FlagpromptError("the file has no rows")
+            self._columns = binding.columns(self._table)
+        self.description = f"{self._table.format}; {describe(self._columns)}"
+        self.cell_names: list[str] = []  # the columns that a table of predictions repeats
+        self._count = 0
 
+    @classmethod
+    def open(cls, binding: Binding, path: Path) -> FileRows:
+        with located(name_of(path)):
+            table = read_table(path, binding.is_header, binding.task.layout, binding.options.sheet)
+        return cls(binding, name_of(path), table)
 
-def _sources(task: Task, options: FileOptions) -> tuple[Sources, Sources]:
-    def ways(name: str) -> list[list[str]]:
-        return [[way] if isinstance(way, str) else way for way in [name, *task.columns.get(name, [])]]
+    def __len__(self) -> int:
+        return self._count
 
-    needed = READERS[task.reader].columns if task.reader else (*task.fields, *task.choices[:2])
-    required = {name: ways(name) for name in needed}
-    if len(task.fields) == 1 and options.text_column:
-        required[task.fields[0]] = [list(options.text_column)]
-    elif len(options.text_column) == len(needed):
-        required = {name: [[column]] for name, column in zip(needed, options.text_column, strict=True)}
-    elif options.text_column:
-        raise FlagpromptError(f"the task {task.name} reads {listing(needed)}; give --text-column once for each")
+    def __iter__(self) -> Iterator[Example]:
+        return self._examples([])
 
-    optional = {name: ways(name) for name in [*task.choices[2:], *([task.group] if task.group else [])]}
-    optional[task.label] = [[options.label_column]] if options.label_column else [*ways(task.label), ["label"]]
-    return required, optional
+    def check(self) -> FileRows:
+        """Go through the file once, so that any fault in it shows before a model is loaded."""
+        for _ in self._checked([], strict=True):
+            pass
+        return self
 
+    def load(self, strict: bool) -> Dataset:
+        skipped: list[str] = []
+        return Dataset(list(self._checked(skipped, strict)), self.source, self.description, skipped)
 
-def _find_columns(sources: Sources, header: Sequence[str]) -> dict[str, list[str]]:
-    """The file's own spelling of the columns of each name that it has."""
-    spellings: dict[str, list[str]] = {}
-    for name in header:
-        spellings.setdefault(column_key(name), []).append(name)
-    found = {}
-    for name, ways in sources.items():
-        for way in ways:
-            if all(column_key(column) in spellings for column in way):
-                found[name] = [column if column in header else spellings[column_key(column)][0] for column in way]
-                break
-    return found
+    def _checked(self, skipped: list[str], strict: bool) -> Iterator[Example]:
+        names: dict[str, Any] = {}
+        empty, count = set(self.task.fields), 0
+        for example in self._examples(skipped):
+            count += 1
+            names |= example.cells
+            empty = empty and {name for name in empty if not example.fields[name].strip()}
+            yield example
+        self._count, self.cell_names = count, list(names)
+        if len(skipped) > max(min(3, count), count // 50):
+            raise FlagpromptError(f"{self.source}: too many rows don't match the header: {listing(skipped, 5)}")
+        if not count:
+            raise FlagpromptError(f"{self.source}: the file has no rows")
+        if skipped and strict:
+            raise misaligned(self.source, skipped)
+        if skipped:
+            log.warning("%s: skipped %s: %s", self.source, counted(len(skipped), "row"), listing(skipped, 10))
+        for name in sorted(empty):
+            log.warning("%s: %s is empty in every row", self.source, name)
 
+    def _examples(self, skipped: list[str]) -> Iterator[Example]:
+        place = self.source
+        try:
+            for row in self._table.rows():
+                if row.fault:
+                    skipped.append(row.fault)
+                    continue
+                place = f"{self.source}, {row.place}"
+                yield from _examples(self.task, self._values(row.cells), row.cells, place)
+                place = self.source
+        except FlagpromptError as error:
+            raise FlagpromptError(f"{place}: {error}") from None
 
-def _check_table(table: Table, required: Sources, columns: dict[str, list[str]], options: FileOptions) -> None:
-    has = listing(repr(name[:40]) for name in table.columns)
-    for name, ways in required.items():
-        if name not in columns and table.columns:
-            wanted = " or ".join(" + ".join(map(repr, way)) for way in ways)
-            raise FlagpromptError(f"no column {wanted}; the file has {has}. Name the text's with --text-column")
-    if options.label_column and column_key(options.label_column) not in map(column_key, table.columns):
-        raise FlagpromptError(f"no column {options.label_column!r}; the file has {has}")
-    for column in (column for names in columns.values() for column in names):
-        if any(re.fullmatch(rf"{re.escape(column)} \(\d+\)", other) for other in table.columns):
-            raise FlagpromptError(f"two columns are named {column!r}; rename one")
-    if len(table.malformed) > max(min(3, len(table.rows)), len(table.rows) // 50):
-        raise FlagpromptError(f"too many rows don't match the header: {listing(table.malformed, 5)}")
-    if not table.rows:
-        raise FlagpromptError("the file has no rows")
-
-
-def _values(cells: Mapping[str, Any], columns: dict[str, list[str]], required: Sources) -> dict[str, Any]:
-    """One row's cells under the task's names."""
-    values = {}
-    for name, sources in columns.items():
-        present = [cells[column] for column in sources if column in cells]
-        if not present and name in required:
-            raise FlagpromptError(f"the row has no {sources[0]!r}")
-        if present:
-            values[name] = present[0] if len(sources) == 1 else " ".join(filter(None, map(as_text, present)))
-    return values
+    def _values(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+        """One row's cells under the task's names."""
+        values: dict[str, Any] = {}
+        for name, sources in self._columns.items():
+            present = [cells[column] for column in sources if column in cells]
+            if not present and name in self._required:
+                raise FlagpromptError(f"the row has no {sources[0]!r}")
+            if len(sources) > 1 and name == self.task.label:
+                values[name] = marked_labels({column: cells.get(column) for column in sources})
+            elif present:
+                values[name] = present[0] if len(sources) == 1 else " ".join(filter(None, map(as_text, present)))
+        return values
 
 
 def _examples(task: Task, values: dict[str, Any], cells: Mapping[str, Any], place: str) -> Iterator[Example]:
@@ -147,6 +141,8 @@ def _field_text(name: str, cell: Any) -> str:
 
 
 def _parse_labels(task: Task, cell: Any, choices: Sequence[Choice]) -> Label | tuple[Label, ...] | None:
+    if task.kind == "multi-label":
+        return task.parse_label_set(cell)
     several = task.kind == "choice" and isinstance(cell, list)
     parsed = (_parse_label(task, item, choices) for item in (cell if several else [cell]))
     labels = tuple(dict.fromkeys(label for label in parsed if label is not None))

@@ -1,8 +1,9 @@
 """Few-shot samples."""
 
+import heapq
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 
 from flagprompt.errors import FlagpromptError
@@ -14,7 +15,8 @@ from flagprompt.tasks.task import Task
 def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int = 0) -> list[Example]:
     """Draw `shots` rows of each label, in the file's order.
 
-    Regression rows count as two labels, split at their median. A choice task gives `shots` rows in all.
+    Regression rows count as two labels, split at their median, and a multi-label row as its first label.
+    A choice task gives `shots` rows in all.
     """
     if shots < 1:
         raise FlagpromptError(f"shots must be at least 1, not {shots}")
@@ -33,3 +35,8 @@ def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int 
             log.warning("the label %r has only %s, fewer than %d", name, counted(len(indices), "row"), shots)
         drawn += generator.sample(indices, min(shots, len(indices)))
     return [examples[index] for index in sorted(drawn)]
+
+
+def sample_rows(examples: Iterable[Example], most: int, seed: int = 0) -> list[Example]:
+    """Up to `most` rows, at random. The rows' order changes nothing, and only those drawn are held in memory."""
+    return heapq.nsmallest(most, examples, key=lambda example: hash((example.digest(), seed)))

@@ -1,33 +1,39 @@
 """A task's definition. Its attributes are the keys of a task file."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from flagprompt.errors import FlagpromptError, listing, located, unknown
 from flagprompt.options import FileOptions
+from flagprompt.tasks.binding import Binding
 from flagprompt.tasks.examples import Dataset, Example, Label, as_text, label_key
+from flagprompt.tasks.label_sets import split_labels
 from flagprompt.tasks.metrics import check_metric
 from flagprompt.tasks.pattern import check_field_name, parse_pattern
 from flagprompt.tasks.pvp import PVP
 from flagprompt.tasks.readers import READERS
-from flagprompt.tasks.reading import read_dataset
+from flagprompt.tasks.reading import FileRows
 
 # What test files hold where the label is withheld, and MNLI where its annotators disagreed.
-_PLACEHOLDERS = {"", "-1", "-"}
+PLACEHOLDERS = {"", "-1", "-"}
+_USUAL_METRICS = {"regression": ("pearson", "spearman"), "multi-label": ("micro_f1", "macro_f1", "accuracy")}
 
 
 class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, dict=True):
     name: str
     fields: tuple[str, ...]
     description: str = ""
-    kind: Literal["single-label", "regression", "choice"] = "single-label"
+    kind: Literal["single-label", "multi-label", "regression", "choice"] = "single-label"
     pair: bool | None = None
     label: str = "label"
     labels: tuple[str | bool | int, ...] = ()
+    descriptions: dict[str, str] = {}
+    allow_empty: bool = False
     range: tuple[float, float] | None = None
     choices: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
@@ -72,8 +78,10 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
                 raise FlagpromptError("a regression task needs range = [lowest, highest], and no labels")
         elif self.range is not None:
             raise FlagpromptError('range is only for kind = "regression"')
-        if self.kind == "single-label" and len(self.labels) < 2:
+        if self.kind in ("single-label", "multi-label") and len(self.labels) < 2:
             raise FlagpromptError("labels must list at least two labels")
+        if self.allow_empty and self.kind != "multi-label":
+            raise FlagpromptError('allow_empty is only for kind = "multi-label"')
         if (self.kind == "choice") != bool(self.choices or (self.reader and READERS[self.reader].gives_choices)):
             raise FlagpromptError('kind = "choice" goes together with choices, the columns that hold the answers')
         if self.choices and self.labels and len(self.choices) != len(self.labels):
@@ -81,6 +89,9 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
         keys = {label_key(label) for label in self.labels}
         if len(keys) < len(self.labels) or "" in keys:
             raise FlagpromptError(f"labels must differ in more than case and spaces: {listing(map(repr, self.labels))}")
+        for name in self.descriptions:
+            if label_key(name) not in keys:
+                raise unknown("label with a description", name, map(as_text, self.labels))
         for label in self.label_aliases.values():
             if label not in self.labels:
                 raise unknown("label in label_aliases", label, self.labels)
@@ -91,7 +102,7 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        return self.metrics or (("pearson", "spearman") if self.kind == "regression" else ("accuracy",))
+        return self.metrics or _USUAL_METRICS.get(self.kind, ("accuracy",))
 
     @property
     def outcomes(self) -> tuple[Label, ...]:
@@ -113,20 +124,40 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
             share = (self._parse_number(example.label) - self.range[0]) / (self.range[1] - self.range[0])
             return (1 - share, share)
         offered = [choice.label for choice in example.choices] if self.kind == "choice" else self.labels
-        if not any(label in offered for label in example.right_labels):
+        is_known = all if self.kind == "multi-label" else any
+        if not is_known(label in offered for label in example.right_labels):
             raise unknown("label", example.label, offered)
         return tuple(float(outcome in example.right_labels) for outcome in self.outcomes_of(example))
 
     def pvp(self, index: int) -> PVP:
         if not self.pvps:
-            raise FlagpromptError(f"the task {self.name} has no [[pvps]]; add one, or use the supervised method")
+            raise FlagpromptError(
+                f"the task {self.name} has no [[pvps]]; add one, or use the method auto or supervised"
+            )
         if not 0 <= index < len(self.pvps):
             raise FlagpromptError(f"the task {self.name} has patterns 0 to {len(self.pvps) - 1}, not {index}")
         return self.pvps[index]
 
-    def read(self, path: str | Path, options: FileOptions | None = None, *, strict: bool = False) -> Dataset:
+    def read(
+        self, path: str | Path, options: FileOptions | None = None, *, strict: bool = False, with_labels: bool = True
+    ) -> Dataset:
         """Read a file. A few rows with the wrong number of fields are skipped and reported, unless `strict`."""
-        return read_dataset(self, Path(path), options or FileOptions(), strict)
+        return FileRows.open(Binding(self, options or FileOptions(), with_labels), Path(path)).load(strict)
+
+    def stream(self, path: str | Path, options: FileOptions | None = None) -> FileRows:
+        """A file's rows for `Predictor.stream`, which stay on disk. Their labels are not read."""
+        return FileRows.open(Binding(self, options or FileOptions(), with_labels=False), Path(path)).check()
+
+    def described(self, descriptions: Mapping[Any, str]) -> "Task":
+        """This task, with more words on what some of its labels mean."""
+        given = {as_text(label): text.strip() for label, text in descriptions.items()}
+        return structs.replace(self, descriptions={**self.descriptions, **given}) if given else self
+
+    def parse_label_set(self, cell: Any) -> tuple[Label, ...] | None:
+        """A multi-label row's labels, in the task's order. A blank cell is unlabeled, and an empty list has none."""
+        items = split_labels(cell, lambda part: label_key(part) in self._labels_by_key)
+        found = set(map(self.parse_label, items))
+        return None if found == {None} else tuple(label for label in self.labels if label in found)
 
     def parse_label(self, cell: Any) -> Label | None:
         """The task's own form of a label as a file spells it, or None for a blank or a placeholder."""
@@ -134,7 +165,7 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
         if key in self._labels_by_key:
             return self._labels_by_key[key]
         is_in_range = key == "-1" and self.range is not None and self.range[0] <= -1 <= self.range[1]
-        if key in _PLACEHOLDERS and not is_in_range:
+        if key in PLACEHOLDERS and not is_in_range:
             return None
         if self.kind == "regression":
             return self._parse_number(cell)

@@ -5,56 +5,64 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.storage import atomic
 from flagprompt.tasks.examples import Example, Prediction, as_text
 
-_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".xlsx")
+Result = tuple[Example, Prediction]
+
+_TABLES = (".csv", ".tsv", ".xlsx")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?")
 
 
-def check_destination(path: Path, source: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise FlagpromptError(f"{path}: {unknown('file type', path.suffix, _SUFFIXES)}")
+def check_destination(path: Path, source: Path, as_table: bool = False) -> None:
+    suffixes = _TABLES if as_table else (*_TABLES, ".jsonl", ".json")
+    if path.suffix.lower() not in suffixes:
+        raise FlagpromptError(f"{path}: {unknown('file type', path.suffix, suffixes)}")
     if path.is_dir():
         raise FlagpromptError(f"{path} is a folder")
     if path.exists() and source.exists() and path.samefile(source):
         raise FlagpromptError(f"{path} is the input file; write the predictions to another")
 
 
-def json_lines(examples: Sequence[Example], predictions: Iterable[Prediction]) -> Iterator[str]:
-    for prediction, example in zip(predictions, examples, strict=True):
-        line: dict[str, Any] = {"label": prediction.label}
+def json_lines(results: Iterable[Result], abstain: bool = False) -> Iterator[str]:
+    for example, prediction in results:
+        line: dict[str, Any] = {"label": None if abstain and prediction.doubt else prediction.label}
         if prediction.probabilities:
             line["probabilities"] = {as_text(label): value for label, value in prediction.probabilities.items()}
+        if abstain:
+            line["doubt"] = prediction.doubt
         if example.id is not None:
             line["idx"] = example.id
         yield json.dumps(line, ensure_ascii=False) + "\n"
 
 
-def write_predictions(path: Path, examples: Sequence[Example], predictions: Iterable[Prediction]) -> None:
+def write_predictions(path: Path, columns: Sequence[str], results: Iterable[Result], abstain: bool = False) -> None:
+    """`columns` are the input's. With `abstain`, a row in doubt gets no label."""
     suffix = path.suffix.lower()
     with atomic(path) as partial:
         if suffix == ".xlsx":
-            _write_workbook(partial, _table(examples, predictions))
+            _write_workbook(partial, table(columns, results, abstain))
         elif suffix in (".csv", ".tsv"):
             # Without the byte-order mark, Excel reads UTF-8 as Windows-1252.
             with partial.open("w", encoding="utf-8-sig", newline="") as file:
-                writer = csv.writer(file, delimiter="," if suffix == ".csv" else "\t")
-                writer.writerows(map(_defused, row) for row in _table(examples, predictions))
+                write_separated(file, table(columns, results, abstain), "," if suffix == ".csv" else "\t")
         else:
             with partial.open("w", encoding="utf-8", errors="replace") as file:
-                file.writelines(json_lines(examples, predictions))
+                file.writelines(json_lines(results, abstain))
 
 
-def _table(examples: Sequence[Example], predictions: Iterable[Prediction]) -> Iterator[list[Any]]:
-    columns = list(dict.fromkeys(name for example in examples for name in example.cells))
-    for index, (prediction, example) in enumerate(zip(predictions, examples, strict=True)):
-        added = {"prediction": prediction.label}
-        if prediction.probabilities:
-            added["probability"] = round(prediction.probabilities[prediction.label], 4)
+def write_separated(file: TextIO, rows: Iterable[list[Any]], delimiter: str, line_end: str = "\r\n") -> None:
+    csv.writer(file, delimiter=delimiter, lineterminator=line_end).writerows(map(_defused, row) for row in rows)
+
+
+def table(columns: Sequence[str], results: Iterable[Result], abstain: bool = False) -> Iterator[list[Any]]:
+    for index, (example, prediction) in enumerate(results):
+        added: dict[str, Any] = {"prediction": None if abstain and prediction.doubt else prediction.label}
+        if prediction.confidence is not None:
+            added |= {"probability": round(prediction.confidence, 4), "doubt": prediction.doubt}
         if index == 0:
             yield [*columns, *(_unused(name, columns) for name in added)]
         yield [*(example.cells.get(name) for name in columns), *added.values()]

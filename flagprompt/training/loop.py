@@ -9,7 +9,7 @@ from statistics import fmean
 from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import TrainingOptions
-from flagprompt.predictors import Evaluation
+from flagprompt.predictors.base import Evaluation
 from flagprompt.reporting import counted, log, progress
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.engine import Engine, StepResult

@@ -6,8 +6,10 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from flagprompt.cloze import Batch, Record
+from flagprompt.cloze.records import yes_scores
 from flagprompt.models import Model
 
 # A label's rows count for less and less as they pass 1 / (1 - this) = 100 (Cui et al., 2019).
@@ -26,7 +28,7 @@ class Objective(nn.Module, ABC):
 
 
 class LabelLoss(Objective):
-    """Cross-entropy over the labels.
+    """Cross-entropy over the labels, or in a multi-label task, over each label's yes and no.
 
     A regression target is a mix of the two label words. Where several choices are right, their probabilities add up.
     """
@@ -45,8 +47,11 @@ class LabelLoss(Objective):
         return cls((weights * counts.sum() / (weights @ counts)).tolist())
 
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
-        log_probabilities = batch.label_scores(model(batch).scores).log_softmax(-1)  # [examples, labels]
-        targets = batch.targets(log_probabilities.device)
+        scores = batch.label_scores(model(batch).scores)  # [examples, labels]
+        log_probabilities, targets = scores.log_softmax(-1), batch.targets(scores.device)
+        if batch.kind == "multi-label":
+            scores = yes_scores(log_probabilities, scores.shape[1]) if batch.pvp.verbalizer else scores
+            return functional.binary_cross_entropy_with_logits(scores, targets, reduction="sum"), len(batch)
         if batch.kind == "choice":
             return -log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1).sum(), len(batch)
         if self.label_weights is not None:

@@ -40,13 +40,17 @@ def describe(
         "objective": repr(trainee.objective),
         **asdict(schedule),
         **{name: getattr(options, name) for name in _LEARNING_OPTIONS},
-        **{name: digest([(row.digest(), row.label) for row in rows]) for name, rows in data.items() if rows},
+        **{name: rows_digest(rows) for name, rows in data.items() if rows},
     }
     return msgspec.json.decode(_as_json(settings))
 
 
 def digest(value: Any) -> str:
     return sha256(_as_json(value)).hexdigest()[:16]
+
+
+def rows_digest(rows: Sequence[Example]) -> str:
+    return digest([(row.digest(), row.label) for row in rows])
 
 
 def _as_json(value: Any) -> bytes:

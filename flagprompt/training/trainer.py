@@ -14,17 +14,19 @@ from flagprompt.parallel.config import Config
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.parallel.shards import Shards
 from flagprompt.parallel.watchdog import watching_ranks
-from flagprompt.predictors import ModelPredictor, Predictor, calibrate, load_run
-from flagprompt.predictors.calibration import check_calibratable
+from flagprompt.predictors.base import Predictor
+from flagprompt.predictors.calibration import calibrate, check_calibratable
+from flagprompt.predictors.loading import load_run
 from flagprompt.predictors.run_folder import write_run
+from flagprompt.predictors.single import ModelPredictor
 from flagprompt.reporting import counted, log
 from flagprompt.tasks import Example, Metric
 from flagprompt.tasks.examples import labelled_rows
+from flagprompt.tasks.training_rows import training_rows
 from flagprompt.training.engine import Engine, Trainee
 from flagprompt.training.local_engine import LocalEngine
 from flagprompt.training.loop import Loop
 from flagprompt.training.objectives import LabelLoss, Objective
-from flagprompt.training.rows import training_rows
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.settings import describe, digest
 from flagprompt.training.workspace import open_workspace

@@ -10,7 +10,8 @@ from typing import Any
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.predictors.run_folder import MANIFEST, locked, read_manifest
+from flagprompt.predictors.manifest import MANIFEST, read_manifest
+from flagprompt.predictors.run_folder import locked
 from flagprompt.storage import scratch_name
 from flagprompt.training.checkpoints import Checkpoints, Progress
 

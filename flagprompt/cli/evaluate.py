@@ -1,0 +1,71 @@
+"""`flagprompt evaluate`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flagprompt.cli.flags import DataFile, LabelNames, ModelName, RunFolder, TaskName, UnlabeledFile
+from flagprompt.cli.printing import print_analysis
+from flagprompt.cli.requests import Request
+from flagprompt.launch import is_main_rank
+from flagprompt.options import AutoOptions, DoubtOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.reporting import counted, log
+from flagprompt.tasks import Dataset
+from flagprompt.tasks.examples import labelled_rows
+from flagprompt.tasks.reading import FileRows
+
+
+def evaluate(
+    *,
+    data: DataFile,
+    run: RunFolder = None,
+    labels: LabelNames = None,
+    task_name: TaskName = None,
+    model: ModelName = None,
+    unlabeled: UnlabeledFile = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    confusion: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the confusion matrix as .png, .svg or .pdf.")
+    ] = None,
+    mistakes: Annotated[int, typer.Option(min=0, help="How many of the most confident mistakes to list.")] = 5,
+    files: FileOptions,
+    doubt: DoubtOptions,
+    shape: TaskOptions,
+    auto: AutoOptions,
+    prompt: PromptOptions,
+    options: ScoringOptions,
+) -> None:
+    """Score a run, or a model with no training, on labelled rows."""
+    from flagprompt.predictors.analysis import analyse, check_picture, draw_confusion
+
+    def read(file: FileRows) -> Dataset:
+        if confusion is not None:
+            check_picture(file.task, confusion)
+        examples = file.load(strict=True)
+        labelled_rows(examples)
+        return examples
+
+    request = Request(data, run, files, options, task_name, labels, model, unlabeled, shape, prompt, auto)
+    examples, predictor = request.open(read, with_labels=True)
+    predictor.doubt = doubt
+    labelled = labelled_rows(examples)
+    predictions = predictor.predict(labelled)
+    evaluation = predictor.judge(examples, predictions)
+    analysis = analyse(predictor.task, labelled, predictions, mistakes)
+    if evaluation.unlabeled:
+        log.info("left out %s with no label", counted(evaluation.unlabeled, "row"))
+    if evaluation.trained_on:
+        log.warning("the run was trained on %d of these %d rows", evaluation.trained_on, evaluation.examples)
+    if as_json:
+        print(json.dumps(asdict(evaluation) | asdict(analysis), ensure_ascii=False))
+    else:
+        print(f"examples: {evaluation.examples}")
+        for name, value in evaluation.metrics.items():
+            print(f"{name}: {value:.4f}")
+        print_analysis(predictor.task, analysis)
+    if confusion is not None and analysis.confusion is not None and is_main_rank():
+        draw_confusion(predictor.task, analysis.confusion, confusion)
+        log.info("drew the confusion matrix in %s", confusion)

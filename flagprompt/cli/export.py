@@ -1,0 +1,22 @@
+"""`flagprompt export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flagprompt.reporting import log
+
+
+def export(
+    *,
+    run: Annotated[Path, typer.Option(metavar="DIR", help="An auto or single-token run.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+) -> None:
+    """Write a run as ONNX, so that it predicts without torch."""
+    from flagprompt.predictors.export import export_onnx
+    from flagprompt.predictors.loading import load_run
+
+    export_onnx(load_run(run), out, overwrite)
+    log.info("exported to %s; give that folder to --run", out)

@@ -1,0 +1,96 @@
+"""`flagprompt predict` and `flagprompt suggest`."""
+
+import sys
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flagprompt.cli.flags import DataFile, LabelNames, ModelName, RunFolder, TaskName, UnlabeledFile
+from flagprompt.cli.requests import Request
+from flagprompt.errors import listing
+from flagprompt.launch import is_main_rank
+from flagprompt.options import AutoOptions, DoubtOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.reporting import counted, log
+from flagprompt.tasks.reading import FileRows
+from flagprompt.tasks.writing import Result, check_destination, json_lines, table, write_predictions, write_separated
+
+OutFile = Annotated[
+    Path | None, typer.Option("--out", metavar="FILE", help=".csv, .tsv, .xlsx or .jsonl. Default: standard output.")
+]
+
+
+def predict(
+    *,
+    data: DataFile,
+    run: RunFolder = None,
+    labels: LabelNames = None,
+    task_name: TaskName = None,
+    model: ModelName = None,
+    unlabeled: UnlabeledFile = None,
+    out: OutFile = None,
+    files: FileOptions,
+    doubt: DoubtOptions,
+    shape: TaskOptions,
+    auto: AutoOptions,
+    prompt: PromptOptions,
+    options: ScoringOptions,
+) -> None:
+    """Predict a label for each row, in the file's order."""
+    if out is not None:
+        check_destination(out, data)
+    request = Request(data, run, files, options, task_name, labels, model, unlabeled, shape, prompt, auto)
+    rows, predictor = request.open(FileRows.check, with_labels=False)
+    predictor.doubt = doubt
+    doubts: Counter[str | None] = Counter()
+    results = _counting(predictor.stream(rows), doubts)
+    if not is_main_rank():
+        deque(results, maxlen=0)  # this rank does its share, and rank 0 writes
+    elif out is None:
+        sys.stdout.writelines(json_lines(results, doubt.abstain))
+    else:
+        write_predictions(out, rows.cell_names, results, doubt.abstain)
+        flagged = listing(f"{count:,} {flag!r}" for flag, count in doubts.items() if flag)
+        log.info("wrote %s to %s%s", counted(len(rows), "prediction"), out, flagged and f"; flagged {flagged}")
+
+
+def _counting(results: Iterable[Result], doubts: Counter[str | None]) -> Iterator[Result]:
+    for result in results:
+        doubts[result[1].doubt] += 1
+        yield result
+
+
+def suggest(
+    *,
+    data: DataFile,
+    run: Annotated[Path, typer.Option(metavar="DIR", help="A run folder from `flagprompt train`.")],
+    count: Annotated[int, typer.Option(min=1, help="How many rows to list.")] = 20,
+    sample: Annotated[int, typer.Option(min=1, help="How many unlabeled rows to look through.")] = 2000,
+    seed: Annotated[int, typer.Option(help="Seed of that sample.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=".csv, .tsv or .xlsx. Default: CSV on standard output.")
+    ] = None,
+    files: FileOptions,
+    options: ScoringOptions,
+) -> None:
+    """List the rows that are most worth labelling next."""
+    if out is not None:
+        check_destination(out, data, as_table=True)
+    rows, predictor = Request(data, run, files, options).open(FileRows.check, with_labels=True)
+
+    from flagprompt.predictors.suggesting import rows_to_label
+
+    column = "found at"
+    results = [
+        (replace(example, cells={column: example.place.rpartition(", ")[2], **example.cells}), prediction)
+        for example, prediction in rows_to_label(predictor, rows, count, sample, seed)
+    ]
+    columns = list(dict.fromkeys([column, *rows.cell_names]))
+    if out is None:
+        write_separated(sys.stdout, table(columns, results), ",", "\n")
+    elif is_main_rank():
+        write_predictions(out, columns, results)
+        log.info("wrote %s to %s", counted(len(results), "row"), out)

@@ -1,0 +1,118 @@
+"""From the flags of `evaluate`, `predict` and `suggest` to their rows and their predictor."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from flagprompt.errors import FlagpromptError, located
+from flagprompt.options import DEFAULT_MODEL, AutoOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.reporting import log
+from flagprompt.tasks import Example, Task, load_task
+from flagprompt.tasks.binding import Binding
+from flagprompt.tasks.inference import stream_for_labels
+from flagprompt.tasks.reading import FileRows
+
+if TYPE_CHECKING:
+    from flagprompt.predictors.base import Predictor
+
+Rows = TypeVar("Rows", bound=Iterable[Example])
+
+
+def named_task(name: str, shape: TaskOptions) -> Task:
+    if shape.pair is not None or shape.multi_label is not None:
+        raise FlagpromptError("a task says whether it is a pair or multi-label; leave out --pair and --multi-label")
+    return load_task(name).described(shape.descriptions)
+
+
+@dataclass(frozen=True)
+class Request:
+    data: Path
+    run: Path | None
+    files: FileOptions
+    options: ScoringOptions
+    task_name: str | None = None
+    labels: str | None = None
+    model: str | None = None
+    unlabeled: Path | None = None
+    shape: TaskOptions = TaskOptions()  # noqa: RUF009
+    prompt: PromptOptions = PromptOptions()  # noqa: RUF009
+    auto: AutoOptions = AutoOptions()  # noqa: RUF009
+
+    def open(self, read: Callable[[FileRows], Rows], with_labels: bool) -> tuple[Rows, Predictor]:
+        """`read` goes through the file before any weights load, so that a fault in it costs no wait."""
+        if self.labels is not None and (self.run or self.task_name):
+            raise FlagpromptError("--labels takes the place of a run or a task; give only one of them")
+        if self.run is not None:
+            predictor = self._load_run(self.run)
+            rows = read(FileRows.open(Binding(predictor.task, self.files, with_labels), self.data))
+            return rows, self._recalibrated(predictor)
+        if self.labels is not None:
+            names = [name.strip() for name in next(csv.reader([self.labels], skipinitialspace=True), [])]
+            task, file = stream_for_labels(self.data, [*filter(None, names)], self.files, self.shape, with_labels)
+        elif self.task_name is not None:
+            task = named_task(self.task_name, self.shape)
+            file = FileRows.open(Binding(task, self.files, with_labels), self.data)
+        else:
+            raise FlagpromptError("give --run for a trained run, or --labels or --task to score with no training")
+        rows = read(file)
+        return rows, self._untrained(task, rows, self._read_unlabeled(task))
+
+    def _untrained(self, task: Task, rows: Iterable[Example], unlabeled: list[Example]) -> Predictor:
+        if not task.pvps or self.auto != AutoOptions():
+            from flagprompt.methods.auto.untrained import from_labels
+
+            prompt, auto, options = self.prompt, self.auto, self.options
+            return from_labels(
+                task, self.model, sample=rows, unlabeled=unlabeled, prompt=prompt, auto=auto, options=options
+            )
+
+        from flagprompt.predictors.zero_shot import zero_shot
+
+        if not self.prompt.pattern and len(task.pvps) > 1:
+            log.info("averaging the task's %d patterns; --pattern 0 scores with only the first", len(task.pvps))
+        return zero_shot(task, self.model or DEFAULT_MODEL, self.prompt, self.options, unlabeled)
+
+    def _load_run(self, run: Path) -> Predictor:
+        if self.model or self.prompt.pattern or self.prompt.input_form != "auto":
+            raise FlagpromptError("a run has its own model and pattern; leave out --model, --pattern and --input-form")
+        if self.auto != AutoOptions() or self.shape != TaskOptions():
+            raise FlagpromptError(
+                "--fast, --embedding-model, --pair, --multi-label and --describe go with training a run"
+            )
+
+        from flagprompt.predictors.loading import load_run
+
+        predictor = load_run(run, self.options, self.prompt.max_length)
+        if self.task_name is not None:
+            other, own = load_task(self.task_name), predictor.task
+            if (other.kind, other.fields, other.labels, other.range) != (own.kind, own.fields, own.labels, own.range):
+                raise FlagpromptError(
+                    f"the run is for {own.name}, whose fields and labels are not those of {other.name}"
+                )
+            predictor.task = other
+        return predictor
+
+    def _recalibrated(self, predictor: Predictor) -> Predictor:
+        from flagprompt.predictors.calibration import calibrate, uncalibrate
+
+        unlabeled = self._read_unlabeled(predictor.task)
+        with located(self.run):
+            if self.prompt.calibrate is False:
+                uncalibrate(predictor)
+            elif unlabeled or (self.prompt.calibrate and predictor.parts[0].calibration is None):
+                calibrate(predictor, unlabeled)
+        return predictor
+
+    def _read_unlabeled(self, task: Task) -> list[Example]:
+        if self.unlabeled is None:
+            return []
+        if self.prompt.calibrate is False or task.kind != "single-label":
+            raise FlagpromptError("--unlabeled is only for calibration, which is off here")
+        are_files = self.unlabeled.exists() and self.data.exists()
+        if self.unlabeled == self.data or (are_files and self.unlabeled.samefile(self.data)):
+            raise FlagpromptError("--unlabeled must be another file: a row's prediction can't depend on its neighbours")
+        return task.read(self.unlabeled, self.files, with_labels=False)

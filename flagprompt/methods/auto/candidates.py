@@ -1,0 +1,120 @@
+"""Which models and patterns are worth trying on a task's rows."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, probe_strategy
+from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
+from flagprompt.errors import FlagpromptError
+from flagprompt.methods.auto.languages import other_languages
+from flagprompt.methods.job import Job
+from flagprompt.methods.prompts import label_texts, probes, written_pvps
+from flagprompt.models import ClozeModel, EncoderModel, Model
+from flagprompt.predictors.headed import View
+from flagprompt.predictors.single import ModelPredictor
+from flagprompt.reporting import log
+from flagprompt.tasks import PVP, Example
+from flagprompt.tasks.examples import label_key
+
+LANGUAGE_MODEL = "google/flan-t5-base"
+# The first is better at topics, and the second at tone.
+ENCODER = "sentence-transformers/all-mpnet-base-v2"
+SMALL_ENCODER = "intfloat/e5-small-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+_MOST_TASK_PATTERNS = 3
+_ROWS_TO_SPELL = 200
+# Names that answer a question without saying which.
+_BARE_ANSWERS = {"yes", "no", "true", "false"}
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    view: View
+    is_required: bool = False  # for reasons that the labelled rows can't show
+
+    @property
+    def is_cloze(self) -> bool:
+        return self.view[0].model.kind == "cloze"
+
+    @property
+    def model_name(self) -> str:
+        return self.view[0].model.source.name
+
+
+def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
+    """Clozes, of which one will be kept, and then encoders. `sample` shows what the rows look like."""
+    if job.auto.fast and (job.model or job.auto.embedding_model or job.prompt.pattern):
+        raise FlagpromptError("--fast picks its own model and uses no pattern; leave out one or the other")
+    if job.model or job.auto.embedding_model:
+        return _named(job)
+    languages = other_languages(sample)
+    if languages:
+        shares = ", ".join(f"{share:.0%} {language}" for language, share in list(languages.items())[:3])
+        log.info("some rows are not in English (%s), so the sentence encoder is a multilingual one", shares)
+    encoders = [MULTILINGUAL_ENCODER] if languages else [SMALL_ENCODER] if job.auto.fast else [ENCODER, SMALL_ENCODER]
+    clozes = []
+    if job.prompt.pattern or (not job.auto.fast and len(job.task.labels) <= MOST_LISTED_OPTIONS):
+        model = ClozeModel.from_pretrained(LANGUAGE_MODEL, input_form=job.prompt.input_form)
+        if _can_spell(model, sample):
+            clozes = _clozes(job, model)
+        else:
+            log.info("%s can't spell these rows, so it is left out", LANGUAGE_MODEL)
+    return clozes + [_encoder(job, name, is_required=bool(languages)) for name in encoders]
+
+
+def _named(job: Job) -> list[Candidate]:
+    encoders: list[str | Path] = list(job.auto.embedding_model)
+    clozes = []
+    if job.model and EncoderModel.is_one(job.model):
+        encoders.insert(0, job.model)
+    elif job.model:
+        clozes = _clozes(job, ClozeModel.from_pretrained(job.model, input_form=job.prompt.input_form))
+    if job.prompt.pattern and not clozes:
+        raise FlagpromptError("a sentence encoder reads no pattern; leave out --pattern, or name a language model")
+    return [Candidate(cloze.view, is_required=True) for cloze in clozes] + [
+        _encoder(job, name, True) for name in encoders
+    ]
+
+
+def _can_spell(model: Model, sample: Sequence[Example]) -> bool:
+    """Whether, in four rows of five, hardly any word is lost to the unknown token."""
+    unknown = model.tokenizer.vocabulary.own.get("UNK")
+    texts = [" ".join(re.findall(r"\w+", " ".join(row.fields.values())[:300])) for row in sample[:_ROWS_TO_SPELL]]
+    lost = [ids.count(unknown) > 0.15 * len(ids) for ids in model.tokenizer.encode(texts)]  # type: ignore[arg-type]
+    return sum(lost) <= 0.2 * len(lost)
+
+
+def _clozes(job: Job, model: ClozeModel) -> list[Candidate]:
+    task, tokenizer, limit = job.task, model.tokenizer, job.prompt.max_length
+    indices = job.prompt.pattern or range(min(len(task.pvps), _MOST_TASK_PATTERNS))
+    strategies = [collate_strategy(task, tokenizer, index, limit) for index in indices]
+    if not strategies:
+        spare = [probe_strategy(task, tokenizer, pvp, limit) for pvp in probes(task, tokenizer.form)]
+        for pvp in written_pvps(task, tokenizer.form):
+            try:
+                strategies.append(collate_strategy(task, tokenizer, pvp, limit))
+            except FlagpromptError as error:
+                log.info(
+                    "the label names make no verbalizer: %s", str(error).removeprefix(f"pattern {pvp.pattern!r}: ")
+                )
+        is_vague = task.is_pair or _BARE_ANSWERS.intersection(map(label_key, task.labels)) or not label_texts(task)
+        strategies += spare if is_vague or not strategies else []
+    return [Candidate([_part(job, model, strategy)]) for strategy in strategies]
+
+
+def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
+    model, task = EncoderModel.from_pretrained(name), job.task
+    # E5's models were trained with this in front of every text.
+    prefix = "query: " if re.search(r"\be5\b", str(name).rstrip("/").rpartition("/")[2], re.IGNORECASE) else ""
+    slots = [f"{{{field}}}" for field in task.fields]
+    texts = [slots[0], " ".join(slots[1:])] if task.is_pair else [" ".join(slots)]
+    limit = min(filter(None, [job.prompt.max_length, model.tokenizer.limit]), default=None)
+    strategies = [head_strategy(task, model.tokenizer, limit, PVP(f"{prefix}{text}{{mask}}")) for text in texts]
+    return Candidate([_part(job, model, strategy) for strategy in strategies], is_required)
+
+
+def _part(job: Job, model: Model, strategy: CollateStrategy) -> ModelPredictor:
+    return ModelPredictor(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)

@@ -1,0 +1,106 @@
+"""Reads the labelled rows with each candidate, and learns the head."""
+
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+
+import numpy as np
+
+from flagprompt.methods.auto import account
+from flagprompt.methods.auto.assembly import assemble
+from flagprompt.methods.auto.candidates import Candidate
+from flagprompt.methods.auto.folds import Folds, in_turns
+from flagprompt.methods.auto.stacking import Stack, choose, weigh
+from flagprompt.methods.auto.voters import Voter, find_voters, head_voter
+from flagprompt.methods.job import Job
+from flagprompt.methods.prompts import label_texts
+from flagprompt.predictors.base import Array
+from flagprompt.predictors.headed import HeadPredictor, read_view
+from flagprompt.reporting import counted, log, progress
+from flagprompt.tasks import Example
+
+_Features = dict[Candidate, dict[str, Array]]
+
+# With more rows than this, the first of them decide which models are worth running on the rest.
+_PILOT_ROWS = 600
+_ROWS_AT_ONCE = 512
+_FEWEST_UNLABELED, _MOST_UNLABELED, _MOST_UNLABELED_CHARACTERS = 50, 1000, 100_000
+
+
+def learn(job: Job, examples: Sequence[Example], unlabeled: Sequence[Example], tried: list[Candidate]) -> HeadPredictor:
+    task, rows = job.task, in_turns(job.task, examples)
+    names = {candidate: name_embeddings(job, candidate) for candidate in tried}
+
+    def judge(features: _Features, count: int) -> tuple[Folds, dict[Candidate, list[Voter]]]:
+        folds, calibrate = Folds.deal(task, rows[:count]), job.prompt.calibrate is not False
+        return folds, {each: find_voters(features[each], folds, names[each], calibrate) for each in features}
+
+    count = len(rows) if len(rows) < 2 * _PILOT_ROWS else _PILOT_ROWS
+    features = read(job, tried, rows[:count])
+    folds, panel = judge(features, count)
+    if count < len(rows):
+        rest = read(job, choose(panel, folds, np.ones(count, dtype=bool)).candidates, rows[count:])
+        features = {each: _joined([features[each], rest[each]]) for each in rest}
+        folds, panel = judge(features, len(rows))
+    stack = choose(panel, folds, np.ones(len(rows), dtype=bool))
+    first = stack.candidates[0]
+    if "embedding" in features[first] and task.kind == "single-label" and (extra := _affordable(unlabeled, len(rows))):
+        embeddings = read(job, [first], extra)[first]["embedding"]
+        taught = head_voter("embedding", features[first]["embedding"], folds, names[first], embeddings)
+        stack = _better(stack, panel, first, taught, folds)
+
+    head = assemble(stack, panel, features, folds)
+    predictor = HeadPredictor(
+        task=task, options=job.options.for_scoring(), views=[each.view for each in stack.candidates], head=head
+    )
+    kept = {candidate.model_name for candidate in stack.candidates}
+    predictor.training = {
+        "chose": account.choices(stack, panel),
+        "left_out": sorted({candidate.model_name for candidate in tried} - kept),
+        "estimate": account.cross_validate(task, rows, panel, folds),
+    }
+    return predictor
+
+
+def read(job: Job, candidates: Sequence[Candidate], rows: Sequence[Example]) -> _Features:
+    features, cut = {}, np.zeros(len(rows), dtype=bool)
+    for candidate in candidates:
+        with progress(f"reading with {candidate.model_name}", len(rows) * len(candidate.view)) as advance:
+            chunks = [
+                read_view(candidate.view, rows[start : start + _ROWS_AT_ONCE], job.options.for_scoring(), advance)
+                for start in range(0, len(rows), _ROWS_AT_ONCE)
+            ]
+        features[candidate] = _joined([found for found, _ in chunks])
+        cut |= np.concatenate([was_cut for _, was_cut in chunks])
+    if cut.any():
+        log.warning("%d of %s had to be cut to fit", cut.sum(), counted(len(rows), "row"))
+    return features
+
+
+def name_embeddings(job: Job, candidate: Candidate) -> Array | None:
+    """[labels, width], if the candidate is an encoder of single texts and the names say something."""
+    texts, fields = label_texts(job.task), job.task.fields
+    if texts is None or candidate.is_cloze or job.task.is_pair:
+        return None
+    rows = [Example(dict.fromkeys(fields, "") | {fields[0]: text}) for text in texts]
+    return read_view(candidate.view, rows, job.options.for_scoring(), lambda rows: None)[0]["embedding"]
+
+
+def _joined(chunks: Sequence[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def _affordable(unlabeled: Sequence[Example], labelled: int) -> list[Example]:
+    """As many of the rows as can be read in a short while. Beside many labelled rows they would add nothing."""
+    sizes = accumulate(min(sum(map(len, row.fields.values())), 2000) for row in unlabeled[:_MOST_UNLABELED])
+    count = len(list(takewhile(lambda size: size <= _MOST_UNLABELED_CHARACTERS, sizes)))
+    return list(unlabeled[:count]) if count >= max(_FEWEST_UNLABELED, labelled / 2) else []
+
+
+def _better(stack: Stack, panel: dict[Candidate, list[Voter]], owner: Candidate, taught: Voter, folds: Folds) -> Stack:
+    """Puts the self-trained head in the plain one's place, if the labelled rows speak for it."""
+    changed = {each: panel[each] for each in stack.candidates} | {owner: [taught]}
+    other = weigh(changed, folds, np.ones(len(folds.targets), dtype=bool))
+    if other.loss >= stack.loss:
+        return stack
+    panel[owner] = changed[owner]
+    return other

@@ -1,0 +1,121 @@
+"""What a person can act on in an evaluation: which labels go wrong, for which others, and in which rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flagprompt.errors import FlagpromptError, require, unknown
+from flagprompt.storage import atomic
+from flagprompt.tasks import Example, Prediction, Task
+from flagprompt.tasks.examples import as_text
+
+_BINS = 10
+_PICTURES = (".png", ".svg", ".pdf")
+_MOST_DRAWN_LABELS, _MOST_NUMBERED_LABELS = 200, 30
+
+
+@dataclass(frozen=True)
+class Analysis:
+    classes: list[dict[str, Any]]  # each label's rows, precision, recall and F1
+    confusion: list[list[int]] | None  # [true label, predicted label], for a single-label task
+    mistakes: list[dict[str, Any]]  # the most confident first
+    calibration_error: float | None
+    doubts: dict[str, dict[str, float]]  # for each flag, its rows and the share of them that are right
+
+
+def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction], mistakes: int = 10) -> Analysis:
+    """`examples` all have a label."""
+    if task.kind == "regression":
+        return Analysis([], None, [], None, {})
+    pairs = list(zip(examples, predictions, strict=True))
+    is_right = np.array([_is_right(task, *pair) for pair in pairs])
+    confidences = np.array([prediction.confidence for prediction in predictions])
+    wrong = [pairs[index] for index in np.argsort(-confidences, kind="stable") if not is_right[index]]
+    flags = np.array([prediction.doubt or "" for prediction in predictions])
+    cells = Counter((example.label, prediction.label) for example, prediction in pairs)
+    return Analysis(
+        classes=[] if task.kind == "choice" else _classes(task, pairs),
+        confusion=[[cells[true, guess] for guess in task.labels] for true in task.labels]
+        if task.kind == "single-label"
+        else None,
+        mistakes=[_mistake(*pair) for pair in wrong[:mistakes]],
+        calibration_error=None if task.kind == "multi-label" else calibration_error(confidences, is_right),
+        doubts={
+            str(flag): {"rows": int((flags == flag).sum()), "right": float(is_right[flags == flag].mean())}
+            for flag in np.unique(flags[flags != ""])
+        },
+    )
+
+
+def calibration_error(confidences: Any, is_right: Any) -> float:
+    """The mean gap between confidence and accuracy, over ten bins of equal width."""
+    bins = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
+    return float(np.abs(np.bincount(bins, weights=confidences - is_right)).sum() / len(bins))
+
+
+def _is_right(task: Task, example: Example, prediction: Prediction) -> bool:
+    if task.kind == "multi-label":
+        return set(prediction.labels) == set(example.right_labels)
+    return prediction.label in example.right_labels
+
+
+def _classes(task: Task, pairs: Sequence[tuple[Example, Prediction]]) -> list[dict[str, Any]]:
+    true = Counter(label for example, _ in pairs for label in example.right_labels)
+    guessed = Counter(label for _, prediction in pairs for label in prediction.labels)
+    both = Counter(label for example, prediction in pairs for label in {*prediction.labels} & {*example.right_labels})
+    return [
+        {
+            "label": label,
+            "rows": true[label],
+            "precision": both[label] / guessed[label] if guessed[label] else None,
+            "recall": both[label] / true[label] if true[label] else None,
+            "f1": 2 * both[label] / (true[label] + guessed[label]) if true[label] + guessed[label] else None,
+        }
+        for label in task.labels
+    ]
+
+
+def _mistake(example: Example, prediction: Prediction) -> dict[str, Any]:
+    return {
+        "place": example.place,
+        "text": " | ".join(example.fields.values())[:500],
+        "label": example.label,
+        "predicted": prediction.label,
+        "probability": prediction.confidence,
+    }
+
+
+def check_picture(task: Task, path: Path) -> None:
+    if path.suffix.lower() not in _PICTURES:
+        raise FlagpromptError(f"{path}: {unknown('picture type', path.suffix, _PICTURES)}")
+    if task.kind != "single-label" or len(task.labels) > _MOST_DRAWN_LABELS:
+        raise FlagpromptError(
+            f"a confusion matrix is drawn for single-label tasks of up to {_MOST_DRAWN_LABELS} labels"
+        )
+    require("matplotlib", "plots")
+
+
+def draw_confusion(task: Task, confusion: Sequence[Sequence[int]], path: Path) -> None:
+    """Each cell is shaded by its share of its true label's rows."""
+    check_picture(task, path)
+    counts, names = np.array(confusion), [as_text(label)[:40] for label in task.labels]
+    shares, side = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), 4 + 0.25 * len(names)
+    # A label with dollar signs in it is no formula.
+    with require("matplotlib", "plots").rc_context({"text.parse_math": False}):
+        figure = require("matplotlib.figure", "plots").Figure(figsize=(side, side), layout="constrained")
+        axes = figure.add_subplot(xlabel="predicted", ylabel="true label")
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), names)
+        for row, column in np.argwhere(counts):
+            colour, size = (
+                "white" if shares[row, column] > 0.5 else "black",
+                10 - 3 * (len(names) > _MOST_NUMBERED_LABELS),
+            )
+            axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=size)
+        with atomic(path) as partial:
+            figure.savefig(partial)

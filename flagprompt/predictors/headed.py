@@ -1,0 +1,59 @@
+"""What the method auto produces: frozen models, and a head over what they make of each row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flagprompt.options import ScoringOptions
+from flagprompt.predictors.base import Advance, Array, Predictor, Scored, log_softmax
+from flagprompt.predictors.head import Head
+from flagprompt.predictors.part import Part
+from flagprompt.tasks import Example
+
+# One model's reading of a row: a cloze, a text's embedding, or the embeddings of a pair's two texts.
+View = Sequence[Part]
+
+
+@dataclass(kw_only=True)
+class HeadPredictor(Predictor):
+    views: list[View]
+    head: Head
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [part for view in self.views for part in view]
+
+    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Advance) -> list[Scored]:
+        features: dict[str, Array] = {}
+        cut = np.zeros(len(examples), dtype=bool)
+        for index, view in enumerate(self.views):
+            found, was_cut = read_view(view, examples, options, advance)
+            features |= {f"{index}.{name}": feature for name, feature in found.items()}
+            cut |= was_cut
+        scores = self.head.scores(features)
+        fits = self.head.fits(features, scores)
+        shares = [None] * len(examples) if fits is None else fits.tolist()
+        return list(map(Scored, scores, cut.tolist(), shares))
+
+
+def read_view(
+    view: View, examples: Sequence[Example], options: ScoringOptions, advance: Advance
+) -> tuple[dict[str, Array], Array]:
+    """The view's features by name, each [rows, width], and which rows were cut."""
+    cut = np.zeros(len(examples), dtype=bool)
+    by_part = []
+    for part in view:
+        records = part.strategy(examples)
+        readings = part.read(records, options, advance, states=True)
+        cut |= [bool(record.cut) for record in records.records]
+        found = {name: np.stack([reading.states[name] for reading in readings]) for name in readings[0].states}
+        if part.strategy.pvp.verbalizer:
+            found["scores"] = log_softmax(np.stack([reading.scores for reading in readings]))
+        by_part.append(found)
+    if view[0].model.kind != "encoder":
+        return by_part[0], cut
+    if len(view) == 1:
+        return {"embedding": by_part[0]["states"]}, cut
+    first, second = (found["states"] for found in by_part)
+    return {"difference": np.abs(first - second), "cosine": (first * second).sum(axis=1, keepdims=True)}, cut

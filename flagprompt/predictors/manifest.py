@@ -1,0 +1,73 @@
+"""`flagprompt.json`, which says what a run folder holds."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from flagprompt.errors import FlagpromptError, located
+from flagprompt.tasks import PVP, Task
+
+FORMAT = 1
+MANIFEST = "flagprompt.json"
+MODEL_FOLDER = r"^model-[0-9a-f]{12}$"
+TENSOR_FILE = r"^(rows|head)-[0-9a-f]{12}\.safetensors$"
+
+_Index = Annotated[int, msgspec.Meta(ge=0)]
+_TensorFile = Annotated[str, msgspec.Meta(pattern=TENSOR_FILE)]
+
+
+class StoredModel(msgspec.Struct, kw_only=True):
+    kind: Literal["cloze", "head", "encoder"]
+    name: str  # what it was loaded from
+    revision: str | None
+    folder: Annotated[str, msgspec.Meta(pattern=MODEL_FOLDER)] | None  # None for a frozen model on the hub
+    input_form: Literal["cloze", "instruction"]
+
+
+class StoredPart(msgspec.Struct, kw_only=True):
+    model: _Index
+    pvp: PVP
+    max_length: int
+    calibration: list[float] | None
+
+
+class StoredHead(msgspec.Struct, kw_only=True):
+    file: _TensorFile
+    views: list[Annotated[list[_Index], msgspec.Meta(min_length=1, max_length=2)]]  # each one's parts
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: int
+    task: Task
+    models: list[StoredModel]
+    parts: Annotated[list[StoredPart], msgspec.Meta(min_length=1)]  # several, with no head, are an ensemble
+    head: StoredHead | None = None
+    is_exported: bool = False  # each model folder holds an ONNX graph
+    trained_rows: _TensorFile | None
+    training: dict[str, Any] | None
+    versions: dict[str, str]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    with located(folder):
+        if not (folder / MANIFEST).is_file():
+            if (folder / "checkpoints").is_dir():
+                raise FlagpromptError("its training didn't finish; run the same command again with --resume")
+            raise FlagpromptError(
+                f"it is not a run: it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+            )
+        try:
+            content = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict[str, Any])
+            if content.get("format") != FORMAT:
+                raise FlagpromptError(
+                    f"it has format {content.get('format')}, and this flagprompt reads format {FORMAT}"
+                )
+            manifest = msgspec.convert(content, Manifest)
+        except msgspec.DecodeError as error:
+            raise FlagpromptError(f"its {MANIFEST} is damaged: {error}") from None
+        if any(part.model >= len(manifest.models) for part in manifest.parts):
+            raise FlagpromptError(f"its {MANIFEST} is damaged: a part names a model that is not listed")
+        if manifest.head and any(index >= len(manifest.parts) for view in manifest.head.views for index in view):
+            raise FlagpromptError(f"its {MANIFEST} is damaged: the head names a part that is not listed")
+        return manifest
