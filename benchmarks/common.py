@@ -14,7 +14,9 @@ from flagprompt.models.hardware import has_bf16
 
 def parser(description):
     arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("--data", type=Path, required=True, help="a folder with superglue/ and glue/ in it")
+    arguments.add_argument(
+        "--data", type=Path, required=True, help="a folder with superglue/, glue/ and fewshot/ in it"
+    )
     return arguments
 
 

@@ -207,9 +207,7 @@ def test_rows_to_label_are_the_close_calls():
     rows = topical(30)
     predictor = fit(TASK, rows)
     clear = [Example(row.fields) for row in topical(60, seed=1)]
-    mixed = [
-        Example({"text": f"{a.fields['text']} {b.fields['text']}"}) for a, b in pairwise(clear[:10])
-    ]
+    mixed = [Example({"text": f"{a.fields['text']} {b.fields['text']}"}) for a, b in pairwise(clear[:10])]
     picked = [row for row, _ in rows_to_label(predictor, [*rows, *clear, *mixed, *mixed], count=5)]
     assert len({row.digest() for row in picked}) == 5
     assert sum(row in mixed for row in picked) >= 4

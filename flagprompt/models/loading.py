@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.activations import NewGELUActivation
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
@@ -79,7 +80,16 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
         raise
     except Exception as error:  # safetensors, pickle and zip each raise their own
         raise FlagpromptError(f"its weights can't be loaded: {first_line(error)}") from None
+    _fuse_activations(network)
     return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+
+
+def _fuse_activations(network: Any) -> None:
+    """transformers spells out this GELU as eight passes over memory, where torch has it as one."""
+    for module in list(network.modules()):
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(module, name, torch.nn.GELU("tanh"))
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:

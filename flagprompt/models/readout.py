@@ -41,6 +41,10 @@ def mean_state(states: Tensor, attention_mask: Tensor) -> Tensor:
     return (states.float() * weights).sum(1) / weights.sum(1)
 
 
+def is_reading() -> bool:
+    return _current.get() is not None
+
+
 def note_context(states: Tensor, attention_mask: Tensor) -> None:
     if (readout := _current.get()) is not None:
         readout.context = mean_state(states.detach(), attention_mask)

@@ -1,6 +1,7 @@
 """Encoder-decoder models (T5, FLAN-T5, BART): the encoder reads the cloze once, and the decoder writes each answer."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_L
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.cloze.vocabularies import Vocabulary
+from flagprompt.models import cross_attention
 from flagprompt.models.family import Family
 from flagprompt.models.layout import Layout, Rows, Shape, text_inputs
 from flagprompt.models.plans import TensorPlan
@@ -51,8 +53,14 @@ class Seq2Seq(Family):
             return InputForm(blank_width=0, instruction=True, limit=self.limit)
         return InputForm(feeds=("MASK",), blank_width=1, limit=self.limit)
 
+    def load(self, folder: Path) -> nn.Module:
+        network = super().load(folder)
+        if self.config.model_type in self.plans:
+            cross_attention.install(network)
+        return network
+
     def shape(self, record: Record) -> Shape:
-        # Each decoder row projects the encoder's states again, which costs about a sixth of encoding them.
+        # In training, each decoder row projects the encoder's states again, at about a sixth of their cost.
         length = len(record.before) + len(record.after) + max(map(len, record.answers))
         return Shape(1 + len({answer[:-1] for answer in record.answers}) // 6, length)
 

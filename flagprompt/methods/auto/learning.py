@@ -1,6 +1,7 @@
 """Reads the labelled rows with each candidate, and learns the head."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import accumulate, takewhile
 
 import numpy as np
@@ -9,7 +10,7 @@ from flagprompt.methods.auto import account
 from flagprompt.methods.auto.assembly import assemble
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.folds import Folds, in_turns
-from flagprompt.methods.auto.stacking import Stack, choose, weigh
+from flagprompt.methods.auto.stacking import Stack, choose, has_room_to_gain, weigh
 from flagprompt.methods.auto.voters import Voter, find_voters, head_voter
 from flagprompt.methods.job import Job
 from flagprompt.methods.prompts import label_texts
@@ -28,15 +29,18 @@ _FEWEST_UNLABELED, _MOST_UNLABELED, _MOST_UNLABELED_CHARACTERS = 50, 1000, 100_0
 
 def learn(job: Job, examples: Sequence[Example], unlabeled: Sequence[Example], tried: list[Candidate]) -> HeadPredictor:
     task, rows = job.task, in_turns(job.task, examples)
-    names = {candidate: name_embeddings(job, candidate) for candidate in tried}
+    names_of = cache(partial(name_embeddings, job))
 
     def judge(features: _Features, count: int) -> tuple[Folds, dict[Candidate, list[Voter]]]:
         folds, calibrate = Folds.deal(task, rows[:count]), job.prompt.calibrate is not False
-        return folds, {each: find_voters(features[each], folds, names[each], calibrate) for each in features}
+        return folds, {each: find_voters(features[each], folds, names_of(each), calibrate) for each in features}
 
     count = len(rows) if len(rows) < 2 * _PILOT_ROWS else _PILOT_ROWS
-    features = read(job, tried, rows[:count])
+    features = read(job, [each for each in tried if each.is_cloze or each.is_required], rows[:count])
     folds, panel = judge(features, count)
+    if not panel or has_room_to_gain(panel, folds):
+        more = read(job, [each for each in tried if each not in features], rows[:count])
+        features, panel = features | more, panel | judge(more, count)[1]
     if count < len(rows):
         rest = read(job, choose(panel, folds, np.ones(count, dtype=bool)).candidates, rows[count:])
         features = {each: _joined([features[each], rest[each]]) for each in rest}
@@ -45,7 +49,7 @@ def learn(job: Job, examples: Sequence[Example], unlabeled: Sequence[Example], t
     first = stack.candidates[0]
     if "embedding" in features[first] and task.kind == "single-label" and (extra := _affordable(unlabeled, len(rows))):
         embeddings = read(job, [first], extra)[first]["embedding"]
-        taught = head_voter("embedding", features[first]["embedding"], folds, names[first], embeddings)
+        taught = head_voter("embedding", features[first]["embedding"], folds, names_of(first), embeddings)
         stack = _better(stack, panel, first, taught, folds)
 
     head = assemble(stack, panel, features, folds)

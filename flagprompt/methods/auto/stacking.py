@@ -52,9 +52,19 @@ def choose(panel: Panel, folds: Folds, rows: Array) -> Stack:
         can_tell = count >= (_ROWS_TO_DROP_THE_CLOZE if candidate.is_cloze else _ROWS_TO_DROP_AN_ENCODER)
         if can_tell and not candidate.is_required and len(best.candidates) > 1:
             smaller = stack([other for other in best.candidates if other is not candidate])
-            if smaller.loss - best.loss < _LEAST_GAIN + _LEAST_GAIN_A_ROW * count:
+            if smaller.loss - best.loss < _least_gain(count):
                 best = smaller
     return best
+
+
+def has_room_to_gain(panel: Panel, folds: Folds) -> bool:
+    """Whether one more model is worth running. It seldom removes more than a third of the loss."""
+    count, loss = folds.testable.sum(), choose(panel, folds, np.ones_like(folds.testable)).loss
+    return count < _ROWS_TO_DROP_AN_ENCODER or loss / 3 >= _least_gain(count)
+
+
+def _least_gain(rows: int) -> float:
+    return _LEAST_GAIN + _LEAST_GAIN_A_ROW * rows
 
 
 def weigh(panel: Panel, folds: Folds, rows: Array) -> Stack:
