@@ -17,8 +17,7 @@ $(INSTALLED): setup.cfg constraints.txt
 	touch $@
 
 demo: setup
-	$(BIN)/flagprompt train --task examples/tickets/task.toml --train examples/tickets/train.csv \
-		--method finetune --out runs/demo --overwrite
+	$(BIN)/flagprompt train --train examples/tickets/train.csv --out runs/demo --overwrite
 	$(BIN)/flagprompt evaluate --run runs/demo --data examples/tickets/test.csv
 
 test: setup

@@ -4,11 +4,11 @@ import subprocess
 import sys
 
 import torch
-import transformers
 
 from common import StepClock, parser, print_machine, report, seconds
 from flagprompt import ClozeModel, PromptOptions, ScoringOptions, Trainer, collate_strategy, load_task, zero_shot
 from flagprompt.models import Hardware
+from loops import PetStyle
 
 MODEL = "FacebookAI/roberta-base"
 FLOP_PER_TOKEN = 12 * 2 * 12 * 768**2  # 12 layers of 12 square matrices, a multiply and an add each
@@ -24,38 +24,6 @@ def product_rate(dtype):
         lambda: torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], ""),
     ]
     return 2 * 2048 * 768 * 3072 / min(seconds(way, repeats=10) for way in ways)
-
-
-class PetStyle:
-    """fp32, file order, padded to 256, and logits over the whole vocabulary at every position."""
-
-    def __init__(self, folder, records):
-        self.network = transformers.AutoModelForMaskedLM.from_pretrained(folder, use_kernels=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        rows = [[*record.before, tokenizer.mask_token_id, *record.after] for record in records]
-        self.inputs = tokenizer.pad({"input_ids": rows}, padding="max_length", max_length=256, return_tensors="pt")
-        self.is_mask = self.inputs["input_ids"] == tokenizer.mask_token_id
-        self.answers = [answer[0] for answer in records[0].answers]
-        self.targets = torch.tensor([record.target for record in records])
-        self.optimizer = torch.optim.AdamW(self.network.parameters(), lr=1e-5, foreach=False)
-
-    def scores(self, rows):
-        logits = self.network(**{name: tensor[rows] for name, tensor in self.inputs.items()}).logits
-        return logits[self.is_mask[rows]][:, self.answers]
-
-    @torch.no_grad()
-    def score(self):
-        for start in range(0, SLOW_ROWS, 8):
-            self.scores(slice(start, start + 8))
-
-    def step(self, rows=BATCH):
-        self.network.train()
-        for start in range(0, rows, 4):
-            part = slice(start, start + 4)
-            (torch.nn.functional.cross_entropy(self.scores(part), self.targets[part]) / 4).backward()
-        torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
 
 
 def main():
@@ -89,11 +57,10 @@ def main():
     training = BATCH * options.steps / (clock.times[-1] - clock.times[0])
 
     pet = PetStyle(model.source.folder, records[:SLOW_ROWS])
-    with torch.no_grad():
-        pet.scores(slice(1))
-    pet_scoring = SLOW_ROWS / seconds(pet.score)
-    pet.step(rows=4)
-    pet_training = BATCH / seconds(pet.step)
+    pet.score(range(1))
+    pet_scoring = SLOW_ROWS / seconds(lambda: pet.score(range(SLOW_ROWS)))
+    pet.step(range(4))
+    pet_training = BATCH / seconds(lambda: pet.step(range(BATCH)))
 
     report("scoring, rows a second", f"{scoring:.2f}; PET-style {pet_scoring:.2f}")
     report("scoring, share of the limit", f"{scoring / limit:.0%}", "60%", scoring / limit >= 0.6)

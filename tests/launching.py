@@ -30,7 +30,17 @@ def deepspeed(ranks):
 
 
 def torchrun(ranks):
-    return [BIN / "torchrun", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
 
 
 class Job:

@@ -23,7 +23,7 @@ def blocks(language, pages=PAGES):
 
 
 @pytest.fixture
-def checkout(tiny, tmp_path, monkeypatch):
+def checkout(tiny, tiny_defaults, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
@@ -32,11 +32,12 @@ def checkout(tiny, tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_readmes_commands(checkout, cli):
-    lines = [line for block in blocks("sh", PAGES[:1]) for line in block.splitlines() if line.startswith("flagprompt")]
+@pytest.mark.parametrize(("page", "evaluations"), [("README.md", 2), ("docs/own-data.md", 1)])
+def test_commands(checkout, cli, page, evaluations):
+    lines = [line for block in blocks("sh", [ROOT / page]) for line in block.splitlines() if line.startswith("flagprompt")]
     outputs = [cli(*shlex.split(line)[1:]).out for line in lines]
-    assert sum("accuracy: " in output for output in outputs) == 2
-    assert len((checkout / "sorted.csv").read_text().splitlines()) == 33
+    assert sum("\naccuracy: " in output for output in outputs) == evaluations
+    assert len((checkout / "sorted.csv").read_text().splitlines()) == 9
 
 
 def test_the_demos_commands(checkout, cli):

@@ -95,7 +95,7 @@ def start_engine(
         )
     # At stage 0 it would copy all gradients into one buffer. `average_gradients` does the job in pieces.
     engine.enable_backward_allreduce = engine.zero_optimization()
-    if engine.fp16_enabled():
+    if engine.fp16_enabled() and optimizer is not None:
         loss_scaler(engine).raise_error_at_min_scale = False  # the loop says so, with no traceback
     return engine
 

@@ -83,8 +83,10 @@ def text_columns(columns: Sequence[str], rows: Sequence[Cells], taken: Iterable[
     free = [name for name in columns if column_key(name) not in others]
     if len(columns) == 1:
         return free
-    # Sender and Email have no words; a subject that repeats is a label, or says little.
-    titles = [name for name in _named(free, _TITLES) if _is_prose(name, rows, 1.1) and not _repeats(name, rows)][:1]
+    # With no other column for the label, a subject that repeats is likely to be it.
+    has_label = len(free) < len(columns)
+    titles = [name for name in _named(free, _TITLES) if _is_prose(name, rows, 0.5)]
+    titles = [name for name in titles if has_label or not _repeats(name, rows)][:1]
     prose = [name for name in free if name not in titles and _is_prose(name, rows, 1.1)]
     bodies = [name for name in free if column_key(name) == "text"] or _named(prose, _BODIES)
     bodies = bodies or [name for name in prose if _is_prose(name, rows, 3) and not _repeats(name, rows)]

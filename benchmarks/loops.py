@@ -1,0 +1,54 @@
+"""The plain transformers loops that flagprompt is timed against."""
+
+import torch
+import transformers
+
+
+class PetStyle:
+    """fp32, file order, padded to 256, and logits over the whole vocabulary at every position."""
+
+    def __init__(self, folder, records, device="cpu"):
+        self.network = transformers.AutoModelForMaskedLM.from_pretrained(folder, use_kernels=False).to(device)
+        self.tokenizer, self.device = transformers.AutoTokenizer.from_pretrained(folder), device
+        self.rows = [[*record.before, self.tokenizer.mask_token_id, *record.after] for record in records]
+        self.answers = [answer[0] for answer in records[0].answers]
+        self.targets = torch.tensor([record.target for record in records], device=device)
+        self.optimizer = torch.optim.AdamW(self.network.parameters(), lr=1e-5, foreach=False)
+
+    def pad(self, rows):
+        return self.tokenizer.pad({"input_ids": rows}, padding="max_length", max_length=256, return_tensors="pt")
+
+    def scores(self, indices):
+        inputs = self.pad([self.rows[index] for index in indices]).to(self.device)
+        return self.network(**inputs).logits[inputs["input_ids"] == self.tokenizer.mask_token_id][:, self.answers]
+
+    @torch.no_grad()
+    def score(self, indices):
+        self.network.eval()
+        return [self.scores(indices[start : start + 8]).tolist() for start in range(0, len(indices), 8)]
+
+    def step(self, indices):
+        self.network.train()
+        for start in range(0, len(indices), 4):
+            part = list(indices[start : start + 4])
+            (torch.nn.functional.cross_entropy(self.scores(part).float(), self.targets[part]) / 4).backward()
+        torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Careful(PetStyle):
+    """The same in bf16, sorted by length, and padded only to each batch's longest row."""
+
+    def pad(self, rows):
+        return self.tokenizer.pad({"input_ids": rows}, return_tensors="pt")
+
+    def scores(self, indices):
+        with torch.autocast(self.device, torch.bfloat16):
+            return super().scores(indices)
+
+    def score(self, indices):
+        return super().score(sorted(indices, key=lambda index: len(self.rows[index])))
+
+    def step(self, indices):
+        super().step(sorted(indices, key=lambda index: len(self.rows[index])))
