@@ -21,7 +21,7 @@ demo: setup
 	$(BIN)/flagprompt evaluate --run runs/demo --data examples/tickets/test.csv
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: setup
 	$(BIN)/pytest -m slow

@@ -12,6 +12,7 @@ _PUBLIC_NAMES = {
         "AutoOptions",
         "DoubtOptions",
         "FileOptions",
+        "MethodOptions",
         "PromptOptions",
         "ScoringOptions",
         "TaskOptions",
@@ -37,7 +38,9 @@ _PUBLIC_NAMES = {
     "predictors.suggesting": ["rows_to_label"],
     "predictors.zero_shot": ["zero_shot"],
     "training": ["LabelLoss", "Objective", "Trainer"],
-    "methods": ["fit"],
+    "methods": ["Job", "fit"],
+    "methods.label_words": ["search_label_words"],
+    "experiments.running": ["run_experiment"],
     "methods.auto.untrained": ["from_labels"],
     "classifier": ["ClozeClassifier"],
 }

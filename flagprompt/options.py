@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from flagprompt.errors import FlagpromptError, unknown
 
 DEFAULT_MODEL = "FacebookAI/roberta-base"
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+PeftName = Literal["lora", "ia3", "p-tuning"]
 FormName = Literal["auto", "cloze", "instruction"]
 
 
@@ -24,12 +25,28 @@ class Options:
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, rules = getattr(self, spec.name), spec.metadata
-            if get_origin(spec.type) is Literal and value not in get_args(spec.type):
-                raise unknown(spec.name, value, get_args(spec.type))
+            for kind in (spec.type, *(get_args(spec.type) if value is not None else ())):
+                if get_origin(kind) is Literal and value not in get_args(kind):
+                    raise unknown(spec.name, value, get_args(kind))
             if get_origin(spec.type) is tuple:
                 object.__setattr__(self, spec.name, (value,) if isinstance(value, str | int | Path) else tuple(value))
             if value is not None and rules.keys() & {"above", "least"}:
                 _check_number(spec.name, value, whole=int in (spec.type, *get_args(spec.type)), rules=dict(rules))
+
+    def changed(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {
+            spec.name: getattr(self, spec.name) for spec in fields(self) if getattr(self, spec.name) != spec.default
+        }
+
+    @classmethod
+    def names(cls) -> frozenset[str]:
+        return frozenset(spec.name for spec in fields(cls))
+
+    @classmethod
+    def picked(cls, values: Mapping[str, Any]) -> Self:
+        """From those of the values that are this class's. None stands for the default."""
+        return cls(**{name: value for name, value in values.items() if name in cls.names() and value is not None})
 
 
 def _check_number(name: str, value: Any, whole: bool, rules: dict[str, Any]) -> None:
@@ -102,6 +119,35 @@ class AutoOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MethodOptions(Options):
+    """The settings of single methods."""
+
+    demonstrations: int = option(0, "Solved rows of each label that stand before every input.", least=0)
+    repetitions: int = option(1, "pet, ipet: models for each pattern.", least=1)
+    weighting: Literal["accuracy", "uniform"] = option(
+        "accuracy", "pet, ipet: a model's say in the soft labels. accuracy is its pattern's, before training."
+    )
+    alpha: float | None = option(
+        None,
+        "pet, ipet: the language-model loss's share of the loss; 1e-4 in the paper. Default: none.",
+        least=0,
+        most=1,
+    )
+    temperature: float = option(2.0, "pet, ipet: of the distillation.", above=0)
+    student: Literal["auto", "head", "cloze"] = option(
+        "auto", "pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."
+    )
+    student_steps: int | None = option(None, "pet, ipet: steps of distillation. Default: 3 epochs.", least=1)
+    student_lr: float | None = option(None, "pet, ipet: the student's learning rate. Default: as the others'.", above=0)
+    generations: int = option(3, "ipet: generations of models, counting the first.", least=2)
+    growth: float = option(5.0, "ipet: the factor by which each generation's training set grows (d).", above=1)
+    teacher_share: float = option(
+        0.25, "ipet: the share of the other models that label for one (lambda).", above=0, most=1
+    )
+    mask_ratio: float = option(0.105, "adapet: the most of an input that is masked.", least=0, most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(Options):
     """How the model is run."""
 
@@ -113,6 +159,16 @@ class ScoringOptions(Options):
         None, "A DeepSpeed config, for ZeRO and offloading.", flag=Path | None
     )
     rank_timeout: float = option(1800.0, "Seconds that a rank waits for the others before the job fails.", above=0)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The new weights of parameter-efficient training."""
+
+    kind: PeftName
+    rank: int = 0
+    alpha: float = 0
+    soft_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +189,10 @@ class TrainingOptions(ScoringOptions):
     adam_betas: tuple[float, float] | None = option(None, "AdamW's betas. Default: 0.9 0.999.")
     adam_epsilon: float | None = option(None, "AdamW's epsilon. Default: 1e-8.", above=0)
     max_grad_norm: float | None = option(None, "Gradients are clipped to this norm, or not if 0. Default: 1.", least=0)
+    peft: PeftName | None = option(None, "Train only these few new weights. Default: the whole model.")
+    lora_rank: int = option(8, "LoRA's rank (r).", least=1)
+    lora_alpha: float = option(16.0, "LoRA's update is scaled by this over the rank.", above=0)
+    soft_tokens: int = option(20, "Length of p-tuning's prompt.", least=1, most=1000)
     balance: bool = option(True, "Weigh up the rows of rare labels.")
     drop_last: bool = option(False, "Leave out each epoch's short last batch.")
     checkpoint_activations: bool = option(False, "Recompute activations in the backward pass, to save memory.")
@@ -144,6 +204,7 @@ class TrainingOptions(ScoringOptions):
     )
     save_interval: int = option(500, "Steps between checkpoints.", least=1)
     keep_checkpoints: int = option(2, "How many of the latest checkpoints stay.", least=1)
+    tensorboard: str | Path | None = option(None, "A folder for TensorBoard's logs.", flag=Path | None)
     save_dir: str | Path | None = option(None, "The run folder. Without one, nothing is written.", flag=False)
     resume: bool = option(False, "Continue from the last checkpoint, or start if there is none.")
     overwrite: bool = option(False, "Replace a run with other settings.")
@@ -152,15 +213,22 @@ class TrainingOptions(ScoringOptions):
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise FlagpromptError("give steps or epochs, not both")
+        for name, kind in (("lora_rank", "lora"), ("lora_alpha", "lora"), ("soft_tokens", "p-tuning")):
+            if name in self.changed() and self.peft != kind:
+                raise FlagpromptError(f"{name} goes with peft {kind}")
         if self.adam_betas is not None and [0 <= beta < 1 for beta in self.adam_betas] != [True, True]:
             raise FlagpromptError(f"adam_betas must be two numbers from 0 up to 1, not {self.adam_betas}")
 
     def for_scoring(self) -> ScoringOptions:
-        shared: dict[str, Any] = {spec.name: getattr(self, spec.name) for spec in fields(ScoringOptions)}
-        return replace(ScoringOptions(**shared), batch_size=self.micro_batch_size)
+        return replace(ScoringOptions.picked(vars(self)), batch_size=self.micro_batch_size)
 
     @classmethod
-    def of(cls, options: ScoringOptions) -> "TrainingOptions":
+    def of(cls, options: ScoringOptions) -> Self:
         """The options whose `for_scoring` gives these."""
-        shared: dict[str, Any] = {spec.name: getattr(options, spec.name) for spec in fields(ScoringOptions)}
-        return cls(**shared, micro_batch_size=options.batch_size)
+        return cls.picked(vars(options) | {"micro_batch_size": options.batch_size})
+
+    @property
+    def adapter(self) -> Adapter | None:
+        if self.peft == "lora":
+            return Adapter("lora", self.lora_rank, self.lora_alpha)
+        return self.peft and Adapter(self.peft, soft_tokens=self.soft_tokens if self.peft == "p-tuning" else 0)

@@ -22,10 +22,13 @@ from flagprompt import (
     FlagpromptError,
     HeadModel,
     LabelLoss,
+    MethodOptions,
     PromptOptions,
     ScoringOptions,
     Trainer,
+    TrainingOptions,
     collate_strategy,
+    fit,
     zero_shot,
 )
 from flagprompt.cli import main
@@ -33,7 +36,7 @@ from flagprompt.cloze import head_strategy
 from flagprompt.models import Hardware
 from flagprompt.parallel.config import Config
 from flagprompt.parallel.shards import Shards
-from samples import MULTI, choice_rows, choice_task, probabilities, reviews, sentiment
+from samples import MULTI, choice_rows, choice_task, probabilities, reviews, sentiment, two_patterns
 
 TASKS = {
     "single": (sentiment(), reviews(13)),
@@ -104,6 +107,15 @@ def train(folder, out, task="multi", dev=False, objective=None, **settings):
         "scale": None if watched.scale is None else watched.scale.tolist(),
         **watched.held,
     }
+
+
+def method(folder, out, name, **given):
+    rows = TASKS["multi"][1]
+    given = {"steps": 4, "batch_size": 4, "lr": 2e-3, "precision": "fp32", "save_dir": out} | given
+    options = {"settings": MethodOptions.picked(given), "options": TrainingOptions.picked(given)}
+    unlabeled = reviews(24)[13:] if "pet" in name and name != "adapet" else ()
+    predictor = fit(two_patterns(MULTI), rows, method=name, model=folder, unlabeled=unlabeled, **options)
+    return {"probabilities": probabilities(predictor, rows).tolist()}
 
 
 def train_in_fp16(**arguments):

@@ -19,6 +19,11 @@ def sentiment(pattern="{text} It was {mask}.", verbalizer=SINGLE, fields=("text"
     return Task(name="sentiment", fields=fields, labels=tuple(verbalizer), pvps=(pvp,))
 
 
+def two_patterns(verbalizer=SINGLE):
+    pvps = (PVP("{text} It was {mask}.", verbalizer), PVP("{text} Overall {mask}.", verbalizer))
+    return Task(name="sentiment", fields=("text",), labels=tuple(verbalizer), pvps=pvps)
+
+
 def reviews(count=12):
     """Rows of several lengths that the word `good` or `bad` decides."""
     subjects = ["film", "food", "cat and the dog", "rain", "dog", "very wet dog and the very dry cat"]

@@ -264,9 +264,9 @@ def test_an_evaluation_can_be_acted_on(cli, write, tmp_path):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("train --train rows.csv --out run --lr 1e-4 --steps 5", "no use for --steps, --lr; add --method finetune"),
+        ("train --train rows.csv --out run --lr 1e-4 --steps 5", "no use for --steps, --lr; try --method finetune"),
         ("train --train rows.csv --out run --model-parallel-size 2", "--method finetune"),
-        ("train --train rows.csv --out run --method finetune --fast", "for the method auto"),
+        ("train --train rows.csv --out run --method finetune --fast", "no use for --fast; try --method auto"),
         ("train --train rows.csv --out run --describe fish=swims", "'fish'"),
         ("train --train rows.csv --out run --describe pet", "LABEL=WORDS"),
         ("predict --data rows.csv --labels pet", "at least two"),
@@ -286,7 +286,7 @@ def test_a_launcher_is_refused(monkeypatch, no_weights):
     for name in ("RANK", "LOCAL_RANK"):
         monkeypatch.setenv(name, "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(FlagpromptError, match="a launcher; add --method finetune"):
+    with pytest.raises(FlagpromptError, match="a launcher; try --method finetune"):
         fit(TASK, topical(9))
 
 

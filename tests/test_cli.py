@@ -181,7 +181,7 @@ def test_tasks(cli):
         ("train --train rows.csv --dev short.csv", "short.csv: line 2 has 1 of 2 fields"),
         ("train --train rows.csv --method finetune --drop-last --batch-size 99", "drop_last leaves nothing"),
         ("train --train rows.csv --method finetune --unlabeled rows.csv", "add --calibrate"),
-        ("train --train rows.csv --method supervised --pattern 0", "uses no prompt"),
+        ("train --train rows.csv --method supervised --pattern 0", "no use for --pattern"),
         ("predict --data short.csv", "short.csv: line 2 has 1 of 2 fields"),
         ("evaluate --data short.csv", "short.csv: line 2 has 1 of 2 fields"),
         ("predict --data rows.csv --out rows.csv", "is the input file"),

@@ -42,7 +42,7 @@ FORMS = {
         [(f"u{n}@x.org", f"Ann Lee{n}", "open", f"2024-01-0{n % 9 + 1}", *row) for n, *row in NUMBERED],
         ("email", "customer", "status", "date", "message", "topic"),
     ),
-    "spellings.csv": separated(zip(TEXTS, ["billing", "bug", "Billing", "BUG ", "billing", "bug"], strict=True)),
+    "spellings.csv": separated(zip(TEXTS, ["billing", "bug", "Billing", "BUG ", "billing", "bug."], strict=True)),
     "list.json": json.dumps([{"id": n, "content": text, "class": label} for n, text, label in NUMBERED], indent=1),
 }
 
@@ -91,6 +91,12 @@ def test_subject_and_body_are_joined_in_later_files_too(write):
     assert examples[0].fields == {"text": f"Case number 100 {TEXTS[0]}"}
     [later] = task.stream(write("b.csv", "Body;text;Subject\nhelp;other;Hi\n"))
     assert later.fields == {"text": "Hi help"}
+
+
+def test_files_with_no_header_may_differ_in_their_order(write):
+    task, _ = read_labelled(write("a.csv", FORMS["no-header.csv"]))
+    later = write("b.csv", separated([row[:2] for row in NUMBERED[1:]], NUMBERED[0][:2]))
+    assert [row.fields["text"] for row in task.stream(later)] == TEXTS
 
 
 def test_pairs_are_known_by_their_names_or_by_the_option(write):

@@ -54,6 +54,21 @@ FOUR_RANKS = {
     "2x2-zero-2": ("gpt2", {}, SPLIT | zero(2)),
     "2x2-zero-3": ("qwen3", {"dev": True}, SPLIT | zero(3)),
 }
+PET = {"student_steps": 3}
+METHODS = {
+    "adapet-zero-3": ("roberta", {"name": "adapet"}, zero(3)),
+    "pet-zero-2": ("bert", {"name": "pet", "alpha": 0.1, **PET}, zero(2)),
+    "ipet-split": ("gpt2", {"name": "ipet", "generations": 2, "student": "cloze", **PET}, SPLIT),
+    "demonstrations": ("llama", {"name": "finetune", "demonstrations": 1}, zero(1)),
+    **{
+        f"lora-split-{name}": (name, {"name": "finetune", "peft": "lora"}, SPLIT)
+        for name in ("bert", "gpt2", "t5", "glm")
+    },
+    "lora-zero-3": ("llama", {"name": "finetune", "peft": "lora"}, zero(3)),
+    "ia3-zero-2": ("t5", {"name": "finetune", "peft": "ia3"}, zero(2)),
+    "p-tuning-split": ("roberta", {"name": "finetune", "peft": "p-tuning"}, SPLIT),
+    "p-tuning-zero-3": ("gpt2", {"name": "finetune", "peft": "p-tuning"}, zero(3)),
+}
 SCORING = {
     "score-rows": ("gpt2", {"task": "choice"}, {}),
     "score-split": ("t5", {"task": "multi"}, SPLIT),
@@ -128,6 +143,8 @@ def launch_of_two(case, out, tmp_path_factory):
         cases[f"whole-{name}"] = case("train", "glm", f"whole-{name}", True, **RESUMABLE, **spread)
         cases[f"broken-{name}"] = case("train", "glm", f"broken-{name}", True, **RESUMABLE, **spread, **BREAK)
         cases[f"resumed-{name}"] = case("train", "glm", f"broken-{name}", True, **RESUMABLE, **spread)
+    for name, (model, learnt, spread) in METHODS.items():
+        cases[name] = case("method", model, name, **spread) | learnt
     cases["to-move"] = case("train", "gpt2", "to-move", **RESUMABLE, **SPLIT, **BREAK)
     rank_cases.run_case(**case("train", "gpt2", "from-one", **RESUMABLE, **BREAK))
     cases["from-one"] = case("train", "gpt2", "from-one", **RESUMABLE, **zero(3))
@@ -217,6 +234,14 @@ def check_training(ranks, alone, tiny, folder, model, learnt, spread):
     for result in ranks:
         assert result["parameters"] <= 1.02 * shard / (copies if stage == 3 else 1)
         assert 0 < result["moments"] <= 1.02 * shard / (copies if stage else 1)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_matches_one_process(two, alone, out, name):
+    expected = alone("method", *METHODS[name][:2])
+    assert_same(two[name], expected)
+    run = load_run(out / name, ScoringOptions(precision="fp32"))
+    assert_same([{"probabilities": probabilities(run, rank_cases.TASKS["multi"][1])}], expected)
 
 
 @pytest.mark.parametrize("name", TWO_RANKS)

@@ -17,6 +17,7 @@ from flagprompt.options import (
     AutoOptions,
     DoubtOptions,
     FileOptions,
+    MethodOptions,
     Options,
     PromptOptions,
     ScoringOptions,
@@ -31,7 +32,7 @@ from flagprompt.tasks.inference import task_for_labels, with_columns
 
 Group = TypeVar("Group", bound=Options)
 
-_GROUPS = (FileOptions, TaskOptions, AutoOptions, DoubtOptions, PromptOptions, TrainingOptions)
+_GROUPS = (FileOptions, TaskOptions, AutoOptions, DoubtOptions, PromptOptions, MethodOptions, TrainingOptions)
 _DEFAULTS: dict[str, Any] = {"method": "auto", "model": None, "task": None, "descriptions": None, "shots": None}
 _DEFAULTS |= {
     spec.name: spec.default for group in _GROUPS for spec in fields(group) if spec.name not in ("sheet", "describe")
@@ -80,6 +81,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
             unlabeled=() if unlabeled is None else examples_of(task, as_frame(unlabeled), columns),
             prompt=self._options(PromptOptions),
             auto=self._options(AutoOptions),
+            settings=self._options(MethodOptions),
             options=options,
         )
         return self._fitted(targets)
@@ -156,8 +158,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def _options(self, group: type[Group]) -> Group:
-        given = {spec.name: getattr(self, spec.name) for spec in fields(group) if spec.name in _DEFAULTS}
-        return group(**{name: value for name, value in given.items() if value is not None})
+        return group.picked(self.get_params())
 
     def _read(self, X: Any, y: Any, task: Task | None) -> tuple[Task, list[Example], Targets]:
         frame, files, shape = as_frame(X), self._options(FileOptions), self._options(TaskOptions)
@@ -197,7 +198,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         self.classes_ = self._targets.classes
         self.estimate_ = (predictor.training or {}).get("estimate")
         changed = {name: value for name, value in self.get_params().items() if value != _DEFAULTS[name]}
-        machine = {spec.name for spec in fields(ScoringOptions)}
+        machine = ScoringOptions.names() | {"save_dir", "overwrite", "resume", "tensorboard"}
         kept = {
             name: value
             for name, value in changed.items()

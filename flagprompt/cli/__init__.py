@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 import typer
 
 from flagprompt import __version__
-from flagprompt.cli import evaluate, export, predict, show, tasks, train
+from flagprompt.cli import evaluate, experiment, export, predict, search, show, tasks, train
 from flagprompt.cli.flags import with_option_groups
 from flagprompt.errors import FlagpromptError
 from flagprompt.launch import current_launch, is_main_rank
@@ -16,7 +16,7 @@ from flagprompt.launch import current_launch, is_main_rank
 # Plain help text: loading rich would double the time that --help takes.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 _COMMANDS = (train.train, predict.predict, evaluate.evaluate, predict.suggest, show.show, export.export, tasks.tasks)
-for command in _COMMANDS:
+for command in (*_COMMANDS, experiment.experiment, search.search):
     app.command()(with_option_groups(command))
 
 

@@ -1,4 +1,4 @@
-"""From the flags of `evaluate`, `predict` and `suggest` to their rows and their predictor."""
+"""From the commands' flags to their rows and their predictor."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from flagprompt.cli.printing import label_counts
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.options import DEFAULT_MODEL, AutoOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
-from flagprompt.reporting import log
-from flagprompt.tasks import Example, Task, load_task
+from flagprompt.reporting import log, printable
+from flagprompt.tasks import Dataset, Example, Task, load_task, read_labelled
 from flagprompt.tasks.binding import Binding
 from flagprompt.tasks.inference import stream_for_labels
 from flagprompt.tasks.reading import FileRows
@@ -26,6 +27,16 @@ def named_task(name: str, shape: TaskOptions) -> Task:
     if shape.pair is not None or shape.multi_label is not None:
         raise FlagpromptError("a task says whether it is a pair or multi-label; leave out --pair and --multi-label")
     return load_task(name).described(shape.descriptions)
+
+
+def read_training(path: Path, task_name: str | None, files: FileOptions, shape: TaskOptions) -> tuple[Task, Dataset]:
+    if task_name is not None:
+        task = named_task(task_name, shape)
+        return task, task.read(path, files)
+    task, rows = read_labelled(path, files, shape)
+    log.info("%s", printable(f"read {rows.source} ({rows.description})"))
+    log.info("%s", label_counts(task, rows))
+    return task, rows
 
 
 @dataclass(frozen=True)

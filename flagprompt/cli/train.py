@@ -7,11 +7,10 @@ from typing import Annotated
 import typer
 
 from flagprompt.cli.flags import ModelName, TaskName, UnlabeledFile
-from flagprompt.cli.printing import label_counts, print_training
-from flagprompt.cli.requests import named_task
-from flagprompt.options import AutoOptions, FileOptions, PromptOptions, TaskOptions, TrainingOptions
-from flagprompt.reporting import log, printable
-from flagprompt.tasks import read_labelled, sample_shots
+from flagprompt.cli.printing import print_training
+from flagprompt.cli.requests import read_training
+from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TaskOptions, TrainingOptions
+from flagprompt.tasks import sample_shots
 
 
 def train(
@@ -22,24 +21,17 @@ def train(
     dev: Annotated[Path | None, typer.Option(metavar="FILE", help="Labelled rows to measure the run on.")] = None,
     unlabeled: UnlabeledFile = None,
     model: ModelName = None,
-    method: Annotated[
-        str, typer.Option(help="auto (frozen models), finetune (through the cloze) or supervised (a head).")
-    ] = "auto",
+    method: Annotated[str, typer.Option(help="auto, finetune, supervised, adapet, pet, ipet or zero-shot.")] = "auto",
     shots: Annotated[int | None, typer.Option(help="Train on a seeded sample of this many rows a label.")] = None,
     files: FileOptions,
     shape: TaskOptions,
     auto: AutoOptions,
     prompt: PromptOptions,
+    settings: MethodOptions,
     options: TrainingOptions,
 ) -> None:
     """Train a classifier, and save it as a run folder."""
-    if task_name is None:
-        task, rows = read_labelled(train_file, files, shape)
-        log.info("%s", printable(f"read {rows.source} ({rows.description})"))
-        log.info("%s", label_counts(task, rows))
-    else:
-        task = named_task(task_name, shape)
-        rows = task.read(train_file, files)
+    task, rows = read_training(train_file, task_name, files, shape)
     sample = [] if shots is None else sample_shots(task, rows, shots, options.seed)
     dev_rows = None if dev is None else task.read(dev, files, strict=True)
     unlabeled_rows = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
@@ -55,6 +47,7 @@ def train(
         unlabeled=unlabeled_rows,
         prompt=prompt,
         auto=auto,
+        settings=settings,
         options=replace(options, save_dir=out),
     )
     print_training(predictor.training or {"dev": None})

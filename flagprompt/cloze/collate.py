@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from copy import copy
+from typing import ClassVar, Self
 
+from flagprompt.cloze.demonstrations import DemonstrationPool, encode_solved
 from flagprompt.cloze.filling import Filled, fill
 from flagprompt.cloze.records import Answer, Batch, Record
 from flagprompt.cloze.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
 from flagprompt.errors import FlagpromptError, listing, located
+from flagprompt.reporting import counted
 from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.examples import as_text
 from flagprompt.tasks.pattern import parse_pattern
+from flagprompt.tasks.pvp import Demonstration
 
 _USUAL_MOST_TOKENS = 2048
 _ROWS_AT_ONCE = 2048
@@ -42,6 +46,13 @@ class CollateStrategy:
         self._longest_answer = max(map(len, self._answers), default=0)
         self._options = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
         self.scores_what_follows = _scores_what_follows(task, pvp, tokenizer)
+        self._lead = self._shown(pvp.demonstrations)
+
+    def with_tokenizer(self, tokenizer: TokenizerAdapter) -> Self:
+        """For an adapter of the same vocabulary, whose frame has changed."""
+        other = copy(self)
+        other.tokenizer = tokenizer
+        return other
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         return self.batch(self.encode(examples))
@@ -49,22 +60,44 @@ class CollateStrategy:
     def batch(self, records: Iterable[Record]) -> Batch:
         return Batch(tuple(records), self.pvp, self.task.kind, self.single_token)
 
+    def for_training(self, examples: Sequence[Example]) -> Batch:
+        """Each row gets demonstrations of its own, drawn from the others, so that it never sees its own answer."""
+        if not self.pvp.demonstrations:
+            return self(examples)
+        pool = DemonstrationPool(self.task, self.pvp, examples)
+        leads = (self._shown(pool.like(self.pvp.demonstrations, without=example)) for example in examples)
+        return self.batch(
+            record for pair in zip(examples, leads, strict=True) for record in self._encode([pair[0]], pair[1])
+        )
+
     def encode(self, examples: Sequence[Example]) -> list[Record]:
         chunks = (examples[start : start + _ROWS_AT_ONCE] for start in range(0, len(examples), _ROWS_AT_ONCE))
-        return [record for chunk in chunks for record in self._encode_chunk(chunk)]
+        return [record for chunk in chunks for record in self._encode(chunk, self._lead)]
+
+    def _shown(self, demonstrations: Sequence[Demonstration]) -> list[int]:
+        """Their tokens. Each may take as much of the length as the input itself is sure of."""
+        if not demonstrations:
+            return []
+        limit, is_choice = self.max_length // (len(demonstrations) + 1), self.task.kind == "choice"
+        with located(f"{counted(len(demonstrations), 'demonstration')} within max_length {self.max_length}"):
+            return [
+                token
+                for each in demonstrations
+                for token in encode_solved(self.tokenizer, self._parts, each, limit, is_choice)
+            ]
 
     def _listed(self, example: Example) -> list[str]:
         # Sorted, since a choice's place in the list must not give it away.
         return (self._options or sorted(choice.text for choice in example.choices)) if self.pvp.list_options else []
 
-    def _encode_chunk(self, examples: Sequence[Example]) -> Iterable[Record]:
-        tokenizer = self.tokenizer
+    def _encode(self, examples: Sequence[Example], lead: list[int]) -> Iterable[Record]:
+        tokenizer, room, start = self.tokenizer, self.max_length - len(lead), len(self.tokenizer.frame.opening)
         rows = [fill(self._parts, example, self._listed(example), tokenizer) for example in examples]
         choices = [
             (choice.text, row.lead) for example, row in zip(examples, rows, strict=True) for choice in example.choices
         ]
         choice_ids = iter(_encode_answers(tokenizer, choices))
-        for example, row, encoded in zip(examples, rows, encode_whole(tokenizer, rows, self.max_length), strict=True):
+        for example, row, encoded in zip(examples, rows, encode_whole(tokenizer, rows, room), strict=True):
             with located(example.place or "an example"):
                 outcomes = self.task.outcomes_of(example)
                 answers, labels, width = self._answers, self._answer_labels, self._longest_answer
@@ -75,10 +108,11 @@ class CollateStrategy:
                     width = max(map(len, answers))
                 if tokenizer.form.blank_width is not None:
                     width = tokenizer.form.blank_width
-                if encoded is None or encoded.length + width > self.max_length:
-                    encoded = encode_cut(tokenizer, row, self.max_length, width)
+                if encoded is None or encoded.length + width > room:
+                    encoded = encode_cut(tokenizer, row, room, width)
                 target = self.task.target(example)
-            yield Record(encoded.before, encoded.after, answers, labels, len(outcomes), target, encoded.cut)
+            before = encoded.before[:start] + lead + encoded.before[start:] if lead else encoded.before
+            yield Record(before, encoded.after, answers, labels, len(outcomes), target, encoded.cut)
 
 
 class SingleTokenStrategy(CollateStrategy):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from random import Random
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from flagprompt.tasks import PVP
@@ -37,6 +38,7 @@ class Batch:
     pvp: PVP
     kind: str  # the task's
     single_token: bool  # every record has the same answers, of one token each
+    seed: int = 0  # the training step's, for an objective that draws at random
 
     def __len__(self) -> int:
         return len(self.records)
@@ -44,6 +46,10 @@ class Batch:
     def of(self, records: Iterable[Record]) -> Self:
         """Other records, scored in the same way."""
         return replace(self, records=tuple(records))
+
+    def generator(self, record: Record) -> Random:
+        """Random draws that follow from the step and the record alone, however the step is split."""
+        return Random(hash((self.seed, *record.before, *record.after)))
 
     def label_scores(self, scores: Tensor) -> Tensor:
         """[examples, answers] to [examples, labels], with -inf where an example lacks a label.

@@ -43,6 +43,7 @@ class InputForm:
     instruction: bool = False  # the model is asked about the cloze, and replies with the answer
     encodes_apart: bool = False  # each side of the blank, and each answer, is tokenized as a text of its own
     limit: int | None = None
+    soft_tokens: int = 0  # learnt vectors open every input. Their ids count down from -1
 
 
 class TokenizerAdapter:
@@ -54,7 +55,8 @@ class TokenizerAdapter:
         self.form = form or InputForm(has_segments="MASK" in self.vocabulary.own)
         self.added: dict[int, str] = {}
         self.commands = {name: self._settle(name) for name in COMMANDS}
-        self.frame = self._build_frame()
+        frame = self._build_frame()
+        self.frame = frame._replace(opening=frame.opening + [-1 - index for index in range(self.form.soft_tokens)])
         self.limit = min(filter(None, [self.form.limit, self.vocabulary.limit]), default=None)
         broken, spaced = self.vocabulary.encode(["a\nb", "a b"])
         self.keeps_line_breaks = broken != spaced and not self.form.encodes_apart

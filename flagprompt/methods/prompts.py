@@ -8,7 +8,7 @@ from msgspec import structs
 from flagprompt.cloze import InputForm
 from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
 from flagprompt.tasks import PVP, Task
-from flagprompt.tasks.columns import is_usual_name, word_count
+from flagprompt.tasks.columns import is_numbered, is_usual_name, word_count
 from flagprompt.tasks.examples import as_text, label_key
 
 _YES_OR_NO = (
@@ -78,7 +78,7 @@ def _asking_the_column(task: Task, form: InputForm) -> list[PVP]:
     [column, *_] = task.columns.get(task.label, [task.label])
     name = column if isinstance(column, str) else column[0]
     words = next((words for words in _YES_OR_NO if words.keys() == set(map(label_key, task.labels))), None)
-    if words is None or is_usual_name(name) or task.descriptions or re.fullmatch(r"column \d+", name):
+    if words is None or is_usual_name(name) or task.descriptions or is_numbered(name):
         return []
     subject = spelt_out(name).rstrip("?").lower()
     is_question = re.match(r"(is|has|was|are|does|did|can|should) (the|this|it|they)\b", subject)

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,18 @@ from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import Source
+from flagprompt.models.adapters import ADAPTER_FILE, attach, save_trained
 from flagprompt.models.families import find_family
 from flagprompt.models.family import Family
 from flagprompt.models.hardware import Hardware
-from flagprompt.models.layout import Shape
+from flagprompt.models.layout import Shape, Term
 from flagprompt.models.loading import fingerprint, quietly
+from flagprompt.options import Adapter
+
+
+class TokenScores(NamedTuple):
+    values: Tensor  # [terms]: log-probabilities over the whole vocabulary
+    terms: list[Term]  # which example, answer and token each belongs to
 
 
 @dataclass
@@ -27,10 +35,11 @@ class ClozeOutput:
     valid: Tensor  # [examples, answers]; False past the end of an example's answers
     states: Tensor | None = None  # [examples, width]: what the output layer reads at the blank
     logits: Tensor | None = None  # [positions, vocabulary]
+    token_scores: TokenScores | None = None  # unless the batch is single-token
     context: Tensor | None = None  # [examples, width]: the mean of an encoder's states; it comes with `states`
 
     @classmethod
-    def of(cls, batch: Batch, scores: Tensor, **extras: Tensor | None) -> "ClozeOutput":
+    def of(cls, batch: Batch, scores: Tensor, **extras: Any) -> "ClozeOutput":
         valid = padded([[True] * len(record.answers) for record in batch.records], False, scores.device)
         return cls(scores.masked_fill(~valid, -torch.inf), valid, **extras)
 
@@ -52,6 +61,8 @@ class Model(nn.Module, ABC):
         self.hardware = Hardware(torch.device("cpu"), "fp32")
         self.trained_as: str | None = None  # names the training that changed the weights since they were read
         self.placement: Placement | None = None
+        self.adapter: Adapter | None = None
+        self._adapter_file: Path | None = None
         self._network: Any = None
         self._is_whole = True  # False if what is in memory is a shard, or has lost digits
         self.eval()
@@ -79,12 +90,25 @@ class Model(nn.Module, ABC):
 
     @property
     def identity(self) -> str:
-        return self.trained_as or fingerprint(self.source.folder)
+        start = self._adapter_file and sha256(self._adapter_file.read_bytes()).hexdigest()[:16]
+        return self.trained_as or start or fingerprint(self.source.folder)
 
     def read_network(self) -> Any:
         """A new network whose weights are mapped from the files, as stored. They take no memory until they change."""
         with located(self.source.name), torch.inference_mode(False):
-            return self._load().train(self.training)
+            network = self._load()
+            if self.adapter is not None:
+                attach(self.adapter, network, self._adapter_file, self.kind == "head")
+            return network.train(self.training)
+
+    def adapt(self, adapter: Adapter, saved_in: Path | None = None) -> None:
+        """Freeze the weights and add an adapter's, new or from a folder. Soft tokens change the tokenizer."""
+        if self.adapter is not None or self.trained_as is not None:
+            raise FlagpromptError("an adapter goes on a model as it was loaded, and this one has changed since")
+        self.adapter, self._adapter_file, self._network = adapter, saved_in and saved_in / ADAPTER_FILE, None
+        if adapter.soft_tokens:
+            form = replace(self.tokenizer.form, soft_tokens=adapter.soft_tokens)
+            self.tokenizer = TokenizerAdapter(self.tokenizer.vocabulary, form)
 
     def whole_network(self) -> Any:
         """The network in memory if there is a whole one, else one from the files."""
@@ -117,10 +141,16 @@ class Model(nn.Module, ABC):
 
     def move_to(self, folder: Path) -> None:
         """Read from a folder that `save` wrote, from now on."""
+        if self.adapter is not None:
+            self._adapter_file = folder.resolve() / ADAPTER_FILE
+            return
         self.source, self.family = self.source._replace(revision=None, folder=folder.resolve()), find_family(folder)
 
     def save(self, folder: Path) -> None:
-        """Write a folder that transformers can load too."""
+        """Write a folder that transformers can load too, or with an adapter, only what is trained."""
+        if self.adapter is not None:
+            save_trained(self.whole_network(), folder / ADAPTER_FILE)
+            return
         with quietly():
             self.whole_network().save_pretrained(folder)
         self.tokenizer.vocabulary.save(folder)

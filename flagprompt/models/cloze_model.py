@@ -12,7 +12,7 @@ from flagprompt.cloze import Batch, Record
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import fetch
 from flagprompt.models import readout
-from flagprompt.models.base import ClozeOutput, Model
+from flagprompt.models.base import ClozeOutput, Model, TokenScores
 from flagprompt.models.families import find_family
 from flagprompt.models.layout import Layout, Shape, Slot
 from flagprompt.models.loading import check_files
@@ -74,13 +74,14 @@ class ClozeModel(Model):
         asked = [(layout.blanks[example][0], layout.blanks[example][1] + offset) for example, offset in logits_at]
         if any(column < 0 for _, column in asked):
             raise FlagpromptError("logits_at asks for a position before the first that this model predicts")
-        count = len(batch)
+        count, token_scores = len(batch), None
         if batch.single_token:
             tokens = torch.tensor([answer[0] for answer in batch.records[0].answers], device=self.hardware.device)
             logits, read = self._logits(layout, layout.blanks + asked, None if asked else tokens)
             scores = logits[:count, tokens] if asked else logits
         else:
             values, logits, read = self._term_values(layout, layout.blanks + asked)
+            token_scores = TokenScores(values, layout.terms)
             examples, answers, _, _, weights = zip(*layout.terms, strict=True)
             scores = values.new_zeros(count, max(answers) + 1)
             where = (scores.new_tensor(examples, dtype=torch.long), scores.new_tensor(answers, dtype=torch.long))
@@ -91,6 +92,7 @@ class ClozeModel(Model):
             batch,
             scores,
             states=read.states[:count] if states and read.states is not None else None,
+            token_scores=token_scores,
             context=read.context if states else None,
             logits=logits[count : count + len(asked)] if asked else None,
         )

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]) -> list[Scores]:
     """Each record's label scores, in the records' order."""
-    return _in_batches(
+    return in_batches(
         model, records, budget, advance, lambda batch: _label_scores(model, batch, _answer_scores(model, batch, budget))
     )
 
@@ -38,11 +38,11 @@ def read_states(
         scores = _label_scores(model, batch, output.scores)
         return [(row, {name: array[index] for name, array in states.items()}) for index, row in enumerate(scores)]
 
-    return _in_batches(model, records, budget, advance, read)
+    return in_batches(model, records, budget, advance, read)
 
 
 @torch.no_grad()
-def _in_batches(
+def in_batches(
     model: Model, records: Batch, budget: Budget, advance: Callable[[int], None], work: Callable[[Batch], Iterable[T]]
 ) -> list[T]:
     shapes = [model.shape(records, record) for record in records.records]

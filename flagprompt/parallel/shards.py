@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from flagprompt.errors import located
+from flagprompt.errors import FlagpromptError, located
 from flagprompt.models import Hardware, Model
 from flagprompt.models.activations import layers_of
 from flagprompt.options import ScoringOptions
@@ -36,6 +36,8 @@ class Shards:
         self.model, self.options, self.hardware = model, options, Hardware.choose(options)
         self.is_training = max_grad_norm is not None
         size = options.model_parallel_size or 1
+        if size > 1 and model.adapter is not None and model.adapter.kind == "ia3":
+            raise FlagpromptError("ia3 doesn't work with model_parallel_size; use lora, or ZeRO stage 3")
         with located(model.source.name):
             self._plan = model.family.tensor_plan(size) if size > 1 else None
         self.ranks = Ranks.join(options)

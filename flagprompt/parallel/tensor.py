@@ -40,19 +40,20 @@ def split_layers(network: nn.Module, plan: TensorPlan, group: Group) -> dict[nn.
     splits: dict[nn.Parameter, Split] = {}
     parents = set()
     for pattern, fused in {**dict.fromkeys(plan.columns, 1), **plan.fused}.items():
-        for name, layer in _matching(network, pattern):
-            # GPT-2's Conv1D and T5's table of position biases keep their outputs along the second dimension.
-            splits[layer.weight] = Split(0 if isinstance(layer, nn.Linear) else 1, fused, group)
-            if getattr(layer, "bias", None) is not None:
-                splits[layer.bias] = Split(0, fused, group)
-            if not isinstance(layer, nn.Embedding):
-                layer.register_forward_pre_hook(lambda _, inputs: (_SumGradients.apply(inputs[0], group),))
-            _shrink(layer, ("nf",), group.size)
+        for name, whole in _matching(network, pattern):
+            for layer in _cut_parts(whole, "lora_B"):
+                # GPT-2's Conv1D and T5's table of position biases keep their outputs along the second dimension.
+                splits[layer.weight] = Split(0 if isinstance(layer, nn.Linear) else 1, fused, group)
+                if getattr(layer, "bias", None) is not None:
+                    splits[layer.bias] = Split(0, fused, group)
+                if not isinstance(layer, nn.Embedding):
+                    layer.register_forward_pre_hook(lambda _, inputs: (_SumGradients.apply(inputs[0], group),))
+                _shrink(layer, ("nf",), group.size)
             parents.add(network.get_submodule(name.rpartition(".")[0]))
     for parent in parents:
         _shrink(parent, plan.sizes, group.size)
     for pattern in plan.rows:
-        for _, layer in _matching(network, pattern):
+        for layer in (part for _, whole in _matching(network, pattern) for part in _cut_parts(whole, "lora_A")):
             splits[layer.weight] = Split(1 if isinstance(layer, nn.Linear) else 0, 1, group)
             layer.forward = partial(_row_forward, layer, group)
     for pattern in plan.shared:
@@ -70,6 +71,11 @@ def _matching(network: nn.Module, pattern: str) -> Iterator[tuple[str, Any]]:
             "use ZeRO stage 3 instead"
         )
     return iter(found)
+
+
+def _cut_parts(layer: Any, lora_matrix: str) -> list[Any]:
+    """Under LoRA: the frozen matrix, and the one of the update's two that has the dimension being cut."""
+    return [layer.base_layer, *getattr(layer, lora_matrix).values()] if hasattr(layer, lora_matrix) else [layer]
 
 
 def _shrink(module: nn.Module, attributes: tuple[str, ...], parts: int) -> None:

@@ -82,11 +82,19 @@ def _load_model(stored: StoredModel, folder: Path, task: Task, is_exported: bool
     if is_exported:
         return OnnxModel(folder / str(stored.folder), stored.kind, stored.name)
 
-    from flagprompt.models import ClozeModel, EncoderModel, HeadModel
+    from flagprompt.models import ClozeModel, EncoderModel, HeadModel, Model
 
-    name, revision = (stored.name, stored.revision) if stored.folder is None else (folder / stored.folder, None)
+    is_whole = stored.folder is not None and stored.adapter is None
+    name, revision = (folder / str(stored.folder), None) if is_whole else (stored.name, stored.revision)
+    model: Model
     if stored.kind == "head":
-        return HeadModel.from_pretrained(name, task, trained=True)
-    if stored.kind == "encoder":
-        return EncoderModel.from_pretrained(name, revision=revision)
-    return ClozeModel.from_pretrained(name, revision=revision, input_form=stored.input_form)
+        model = HeadModel.from_pretrained(name, task, revision=revision, trained=is_whole)
+    elif stored.kind == "encoder":
+        model = EncoderModel.from_pretrained(name, revision=revision)
+    else:
+        model = ClozeModel.from_pretrained(name, revision=revision, input_form=stored.input_form)
+    if stored.adapter is not None:
+        if model.identity != stored.fingerprint:
+            raise FlagpromptError(f"{folder}: its adapter was trained on other weights than {name} now has")
+        model.adapt(stored.adapter, folder / str(stored.folder))
+    return model

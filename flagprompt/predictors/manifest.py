@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from flagprompt.errors import FlagpromptError, located
+from flagprompt.options import Adapter
 from flagprompt.tasks import PVP, Task
 
 FORMAT = 1
@@ -23,6 +24,8 @@ class StoredModel(msgspec.Struct, kw_only=True):
     revision: str | None
     folder: Annotated[str, msgspec.Meta(pattern=MODEL_FOLDER)] | None  # None for a frozen model on the hub
     input_form: Literal["cloze", "instruction"]
+    adapter: Adapter | None = None  # if set, `folder` has only its weights, and `name` is the model under it
+    fingerprint: str | None = None  # of that model
 
 
 class StoredPart(msgspec.Struct, kw_only=True):

@@ -30,7 +30,7 @@ class GraphInput(msgspec.Struct):
 
 
 class OnnxModel:
-    trained_as = None
+    trained_as = adapter = None
 
     def __init__(self, folder: Path, kind: str, name: str) -> None:
         self.source, self.kind = Source(name, None, folder), kind

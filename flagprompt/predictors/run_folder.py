@@ -17,6 +17,7 @@ from safetensors.numpy import save_file
 
 from flagprompt import __version__
 from flagprompt.errors import FlagpromptError
+from flagprompt.models.loading import fingerprint
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.headed import HeadPredictor
@@ -129,11 +130,14 @@ def _new_name(kind: str) -> str:
 
 
 def _describe(model: Any) -> StoredModel:
-    is_on_hub = model.source.revision is not None and model.trained_as is None
+    is_on_hub = model.source.revision is not None and model.trained_as is None and model.adapter is None
+    is_under_adapter = model.adapter is not None and model.source.revision is None
     return StoredModel(
         kind=model.kind,
-        name=model.source.name,
+        name=str(model.source.folder) if is_under_adapter else model.source.name,
         revision=model.source.revision,
         folder=None if is_on_hub else _new_name("model"),
         input_form="instruction" if model.tokenizer.form.instruction else "cloze",
+        adapter=model.adapter,
+        fingerprint=model.adapter and fingerprint(model.source.folder),
     )

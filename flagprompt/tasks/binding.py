@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import FileOptions
 from flagprompt.reporting import log
-from flagprompt.tasks.columns import column_key, named_label_column, pair_columns, text_columns
+from flagprompt.tasks.columns import column_key, is_numbered, named_label_column, pair_columns, text_columns
 from flagprompt.tasks.examples import as_text
 from flagprompt.tasks.readers import READERS
 from flagprompt.tasks.tables import Table
@@ -57,6 +57,8 @@ class Binding:
             if not (obvious := self._obvious_texts(table)):
                 raise no_column(required[missing[0]], table, "text")
             columns |= obvious
+        elif all(map(is_numbered, columns.get(task.fields[0], [""]))):
+            columns |= self._obvious_texts(table)  # another file with no header may have its columns in another order
         if self.with_labels:
             columns |= self._labels(table, {column for names in columns.values() for column in names})
         for column in (column for names in columns.values() for column in names):
@@ -86,6 +88,7 @@ class Binding:
         if len(task.fields) == 1:
             rows = [row.cells for row in islice(table.rows(), ROWS_TO_JUDGE_BY)]
             labels = [self.options.label_column or task.label, *(way[0] for way in self._ways(task.label))]
+            labels = [name for name in labels if name == self.options.label_column or not is_numbered(name)]
             texts = [] if pair_columns(table.columns) else text_columns(table.columns, rows, labels)
             found = {task.fields[0]: texts} if texts else {}
         else:

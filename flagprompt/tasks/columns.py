@@ -45,6 +45,11 @@ def is_usual_name(name: str) -> bool:
     return column_key(name) in usual or (word_count(name) == 2 and _last_word(name) in {"id", "text"})
 
 
+def is_numbered(name: str) -> bool:
+    """Whether a name is one that the columns of a file with no header get."""
+    return bool(re.fullmatch(r"column \d+", name))
+
+
 def _last_word(name: str) -> str:
     """`Ticket body`, `ticket_body` and `ticketBody` are all bodies."""
     return re.split(r"[\s_\-]+|(?<=[a-z])(?=[A-Z])", name.strip())[-1].casefold()

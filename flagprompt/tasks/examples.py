@@ -28,8 +28,9 @@ def as_text(value: Any) -> str:
 
 
 def label_key(value: Any) -> str:
-    """What all spellings of a label share: `Positive` and `positive `, or `1` and `1.0`."""
+    """What all spellings of a label share: `Positive`, `positive ` and `positive.`, or `1` and `1.0`."""
     key = " ".join(unicodedata.normalize("NFKC", as_text(value)).split()).casefold()
+    key = key[:-1] if key.endswith(".") and key[-2:-1].isalpha() else key
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", key)) else key
 
 
@@ -51,6 +52,7 @@ class Example:
     id: Any = None  # set where a file's row holds several examples
     place: str = field(default="", compare=False)
     cells: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    soft_label: tuple[float, ...] | None = None  # each outcome's probability; training takes it over `label`
 
     @property
     def right_labels(self) -> tuple[Label, ...]:

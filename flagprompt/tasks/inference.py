@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from flagprompt.options import FileOptions, TaskOptions
 from flagprompt.tasks import columns as roles
 from flagprompt.tasks.binding import ROWS_TO_JUDGE_BY, Binding, find_columns, given_columns
 from flagprompt.tasks.examples import Dataset, Label, as_text, label_key
+from flagprompt.tasks.hub_data import hub_split
 from flagprompt.tasks.label_sets import are_label_sets, is_mark, marked_labels, split_labels
 from flagprompt.tasks.reading import FileRows
 from flagprompt.tasks.tables import Table, name_of, read_table
@@ -44,7 +46,7 @@ def read_any(path: Path, files: FileOptions, options: TaskOptions) -> tuple[Task
         except FlagpromptError as error:
             task, labels, why_unlabeled = new_task(["a", "b"], is_pair), [], str(error)
     task = _named(with_columns(task, texts, labels), path)
-    binding = Binding(task, FileOptions(), with_labels=not why_unlabeled)
+    binding = Binding(task, FileOptions(text_column=tuple(texts)), with_labels=not why_unlabeled)
     return task, FileRows(binding, name_of(path), table).load(strict=False), why_unlabeled
 
 
@@ -59,9 +61,7 @@ def stream_for_labels(
         )
     task = _named(with_columns(new_task(labels, is_pair, bool(options.multi_label)), texts, []), path)
     task = task.described(options.descriptions)
-    return task, FileRows(
-        Binding(task, FileOptions(label_column=files.label_column), with_labels), name_of(path), table
-    )
+    return task, FileRows(Binding(task, replace(files, text_column=tuple(texts)), with_labels), name_of(path), table)
 
 
 def _labelled_task(
@@ -134,6 +134,8 @@ def _is_fraction(label: Label) -> bool:
 
 
 def _open(path: Path, files: FileOptions) -> Table:
+    if hub_split(path) is not None:
+        raise FlagpromptError("a split of the hub needs --task, which says where it is")
     named = [*files.text_column, *filter(None, [files.label_column])]
     return read_table(path, lambda row: bool(named and find_columns({"": [named]}, row)), (), files.sheet)
 

@@ -9,6 +9,13 @@ from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.tasks.examples import Label, as_text, label_key
 
 
+class Demonstration(Struct, frozen=True, forbid_unknown_fields=True):
+    """A row with its blank filled in."""
+
+    fields: dict[str, str]
+    answer: str
+
+
 class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pattern: str
     verbalizer: dict[str, str | list[str]] = {}
@@ -16,6 +23,7 @@ class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     decoding: Literal["parallel", "stepwise"] = "parallel"  # how a masked model fills several masks
     list_options: bool = True  # whether an instruction ends with the answers on offer
     source: str = ""
+    demonstrations: tuple[Demonstration, ...] = ()  # they stand before every input
 
     def phrases(self, labels: Sequence[Label]) -> list[list[str]]:
         """Each label's phrases, in the labels' order."""

@@ -11,6 +11,7 @@ from flagprompt.errors import FlagpromptError, listing, located, unknown
 from flagprompt.reporting import counted, log
 from flagprompt.tasks.binding import Binding, describe
 from flagprompt.tasks.examples import Choice, Dataset, Example, Label, as_text, label_key, misaligned
+from flagprompt.tasks.hub_data import hub_split, read_hub
 from flagprompt.tasks.label_sets import marked_labels
 from flagprompt.tasks.readers import READERS, Derived
 from flagprompt.tasks.tables import Table, name_of, read_table
@@ -26,6 +27,7 @@ class FileRows:
 
     def __init__(self, binding: Binding, source: str, table: Table) -> None:
         self.task, self.source, self._required, self._table = binding.task, source, binding.required, table
+        self._with_labels = binding.with_labels
         with located(source):
             if not self._table.columns:
                 raise FlagpromptError("the file has no rows")
@@ -37,7 +39,10 @@ class FileRows:
     @classmethod
     def open(cls, binding: Binding, path: Path) -> FileRows:
         with located(name_of(path)):
-            table = read_table(path, binding.is_header, binding.task.layout, binding.options.sheet)
+            if (split := hub_split(path)) is not None:
+                table = read_hub(binding.task, split)
+            else:
+                table = read_table(path, binding.is_header, binding.task.layout, binding.options.sheet)
         return cls(binding, name_of(path), table)
 
     def __len__(self) -> int:
@@ -84,7 +89,7 @@ class FileRows:
                     skipped.append(row.fault)
                     continue
                 place = f"{self.source}, {row.place}"
-                yield from _examples(self.task, self._values(row.cells), row.cells, place)
+                yield from _examples(self.task, self._values(row.cells), row.cells, place, self._with_labels)
                 place = self.source
         except FlagpromptError as error:
             raise FlagpromptError(f"{place}: {error}") from None
@@ -103,12 +108,14 @@ class FileRows:
         return values
 
 
-def _examples(task: Task, values: dict[str, Any], cells: Mapping[str, Any], place: str) -> Iterator[Example]:
+def _examples(
+    task: Task, values: dict[str, Any], cells: Mapping[str, Any], place: str, with_labels: bool
+) -> Iterator[Example]:
     for derived in _derive(task, {**cells, **values} if task.reader else values):
         if task.kind == "choice" and not derived.choices:
             raise FlagpromptError("the row has no answers to choose from")
         fields = {name: _field_text(name, derived.fields[name]) for name in task.fields}
-        label = _parse_labels(task, derived.label, derived.choices)
+        label = _parse_labels(task, derived.label, derived.choices) if with_labels else None
         shown = cells if derived.id is None else {**derived.id, **{f"{name}_text": fields[name] for name in fields}}
         example = Example(fields, label, derived.choices, derived.group, derived.id, place, shown)
         if task.kind == "choice":

@@ -12,6 +12,7 @@ from flagprompt.errors import FlagpromptError, listing, located, unknown
 from flagprompt.options import FileOptions
 from flagprompt.tasks.binding import Binding
 from flagprompt.tasks.examples import Dataset, Example, Label, as_text, label_key
+from flagprompt.tasks.hub_data import HubData
 from flagprompt.tasks.label_sets import split_labels
 from flagprompt.tasks.metrics import check_metric
 from flagprompt.tasks.pattern import check_field_name, parse_pattern
@@ -43,6 +44,7 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     group: str | None = None
     columns: dict[str, list[str | list[str]]] = {}
     layout: tuple[str, ...] = ()
+    hub: HubData | None = None
     label_aliases: dict[str, str | bool | int] = {}
 
     def __post_init__(self) -> None:
@@ -55,6 +57,9 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
         for index, pvp in enumerate(self.pvps):
             with located(f"PVP {index}"):
                 parse_pattern(pvp.pattern, self.fields)
+                for demonstration in pvp.demonstrations:
+                    if demonstration.fields.keys() != set(self.fields):
+                        raise FlagpromptError(f"a demonstration needs just the fields {listing(self.fields)}")
                 if self.kind != "choice":
                     pvp.phrases(self.outcomes)
                 elif pvp.verbalizer:
@@ -118,8 +123,8 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
 
     def target(self, example: Example) -> tuple[float, ...] | None:
         """How right each of an example's outcomes is, from 0 to 1. None if it has no label."""
-        if example.label is None:
-            return None
+        if example.label is None or example.soft_label is not None:
+            return example.soft_label
         if self.range is not None:
             share = (self._parse_number(example.label) - self.range[0]) / (self.range[1] - self.range[0])
             return (1 - share, share)

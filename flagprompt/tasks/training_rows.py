@@ -17,6 +17,8 @@ def training_rows(task: Task, examples: Sequence[Example], is_rest_used: bool = 
         rest = counted(len(examples) - len(labelled), "row")
         log.info("taking %s with no label as unlabeled text" if is_rest_used else "left out %s with no label", rest)
     seen = {example.label for example in labelled}
+    if labelled[0].soft_label is not None:
+        return labelled
     if task.kind != "choice" and len(seen) == 1:
         raise FlagpromptError(
             f"every row of {source} has the label {as_text(seen.pop())!r}; training needs at least two"

@@ -132,6 +132,8 @@ class DeepSpeedEngine(Engine):
         self._trainee.eval()
         network = model.read_network() if self.ranks.is_main else None
         for name, parameter in model.network.named_parameters():
+            if model.adapter is not None and not parameter.requires_grad:
+                continue  # the files have it, with all its digits
             weight = self._final_weight(parameter)
             if network is not None:
                 network.get_parameter(name).data = weight

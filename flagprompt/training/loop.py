@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 
 from flagprompt.cloze import Batch
@@ -11,6 +11,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.options import TrainingOptions
 from flagprompt.predictors.base import Evaluation
 from flagprompt.reporting import counted, log, progress
+from flagprompt.training.charts import Chart
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.engine import Engine, StepResult
 from flagprompt.training.schedule import Schedule
@@ -29,6 +30,7 @@ class Loop:
     state: Progress
     checkpoints: Checkpoints | None
     evaluate: Callable[[], Evaluation] | None
+    chart: Chart = field(default=lambda step, figures: None)
 
     def run(self, records: Batch) -> Evaluation | None:
         """Take the remaining steps. Leaves the kept weights in the model, and returns their evaluation."""
@@ -39,7 +41,8 @@ class Loop:
         with progress("training", schedule.steps, state.step) as advance, stopping as is_told_to_stop:
             for step in range(state.step + 1, schedule.steps + 1):
                 batch = records.of(records.records[index] for index in schedule.indices(step))
-                result = self.engine.step(batch, schedule.learning_rate(step), schedule.step_seed(step))
+                seed = schedule.step_seed(step)
+                result = self.engine.step(replace(batch, seed=seed), schedule.learning_rate(step), seed)
                 state.step, is_last = step, step == schedule.steps
                 self._count(result, is_last)
                 if step % options.log_interval == 0 or is_last:
@@ -84,6 +87,7 @@ class Loop:
         loss, lr = fmean(state.recent_losses), self.schedule.learning_rate(state.step)
         state.recent_losses = []
         state.history.append({"step": state.step, "loss": loss, "lr": lr})
+        self.chart(state.step, {"train/loss": loss, "train/learning_rate": lr})
         skips = f", {counted(state.skipped_steps, 'step')} skipped for overflow" if state.skipped_steps else ""
         log.info("step %d/%d: loss %.4f, learning rate %.2e%s", state.step, self.schedule.steps, loss, lr, skips)
 
@@ -91,6 +95,7 @@ class Loop:
         state = self.state
         state.history.append({"step": state.step, "dev": asdict(evaluation)})
         shown = {**evaluation.metrics, "loss": evaluation.loss}
+        self.chart(state.step, {f"dev/{name}": value for name, value in shown.items()})
         log.info("step %d on dev: %s", state.step, ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
         name = self.options.best_metric or next(iter(evaluation.metrics))
         if name == "last":

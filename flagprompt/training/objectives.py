@@ -46,14 +46,22 @@ class LabelLoss(Objective):
         weights = 1 / (1 - _OVERLAP ** counts.clamp(min=1))
         return cls((weights * counts.sum() / (weights @ counts)).tolist())
 
+    @classmethod
+    def usual(cls, records: Batch, balance: bool) -> Self:
+        return cls.balanced(records.records) if balance and records.kind == "single-label" else cls()
+
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
-        scores = batch.label_scores(model(batch).scores)  # [examples, labels]
+        return self.of_scores(model(batch).scores, batch), len(batch)
+
+    def of_scores(self, answer_scores: Tensor, batch: Batch) -> Tensor:
+        """The sum of the rows' losses."""
+        scores = batch.label_scores(answer_scores)  # [examples, labels]
         log_probabilities, targets = scores.log_softmax(-1), batch.targets(scores.device)
         if batch.kind == "multi-label":
             scores = yes_scores(log_probabilities, scores.shape[1]) if batch.pvp.verbalizer else scores
-            return functional.binary_cross_entropy_with_logits(scores, targets, reduction="sum"), len(batch)
+            return functional.binary_cross_entropy_with_logits(scores, targets, reduction="sum")
         if batch.kind == "choice":
-            return -log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1).sum(), len(batch)
+            return -log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1).sum()
         if self.label_weights is not None:
             targets = targets * self.label_weights
-        return -(targets * log_probabilities).sum(), len(batch)
+        return -(targets * log_probabilities).sum()

@@ -38,11 +38,16 @@ def describe(
         "pvp": strategy.pvp,
         "max_length": strategy.max_length,
         "objective": repr(trainee.objective),
+        "adapter": trainee.model.adapter,
         **asdict(schedule),
         **{name: getattr(options, name) for name in _LEARNING_OPTIONS},
         **{name: rows_digest(rows) for name, rows in data.items() if rows},
     }
-    return msgspec.json.decode(_as_json(settings))
+    return plain(settings)
+
+
+def plain(value: Any) -> Any:
+    return msgspec.json.decode(_as_json(value))
 
 
 def digest(value: Any) -> str:
@@ -50,8 +55,9 @@ def digest(value: Any) -> str:
 
 
 def rows_digest(rows: Sequence[Example]) -> str:
-    return digest([(row.digest(), row.label) for row in rows])
+    return digest([(row.digest(), row.soft_label or row.label) for row in rows])
 
 
 def _as_json(value: Any) -> bytes:
-    return msgspec.json.encode(value, enc_hook=lambda number: number.item())  # NumPy's numbers
+    # NumPy's numbers, and paths
+    return msgspec.json.encode(value, enc_hook=lambda other: other.item() if hasattr(other, "item") else str(other))

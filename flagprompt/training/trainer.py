@@ -1,14 +1,15 @@
 """The Trainer: prepares a training, runs the loop, and stores the result."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from flagprompt.cloze import Batch, CollateStrategy
-from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.errors import FlagpromptError, require, unknown
 from flagprompt.launch import current_launch
 from flagprompt.models import Hardware, Model
+from flagprompt.models.adapters import LEARNING_RATES
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.config import Config
 from flagprompt.parallel.ranks import Ranks
@@ -23,6 +24,7 @@ from flagprompt.reporting import counted, log
 from flagprompt.tasks import Example, Metric
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.tasks.training_rows import training_rows
+from flagprompt.training.charts import charting
 from flagprompt.training.engine import Engine, Trainee
 from flagprompt.training.local_engine import LocalEngine
 from flagprompt.training.loop import Loop
@@ -30,6 +32,14 @@ from flagprompt.training.objectives import LabelLoss, Objective
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.settings import describe, digest
 from flagprompt.training.workspace import open_workspace
+
+
+class EarlierStages(NamedTuple):
+    """What the run should say of itself when a training is the last stage of a method."""
+
+    recipe: dict[str, Any]  # all that decides the method's result, in place of this training's settings
+    labelled: Sequence[Example]  # the rows whose own labels the method saw
+    notes: dict[str, Any]
 
 
 class Trainer:
@@ -42,15 +52,16 @@ class Trainer:
         **settings: Any,
     ) -> None:
         """Any field of TrainingOptions can be given by name. `metrics` are reported beside the task's."""
-        known = [spec.name for spec in fields(TrainingOptions)]
-        for name in settings.keys() - known:
-            raise unknown("option", name, known)
+        for name in settings.keys() - TrainingOptions.names():
+            raise unknown("option", name, sorted(TrainingOptions.names()))
         self.objective, self.metrics = objective, dict(metrics or {})
         self.options, self._config = replace(options or TrainingOptions(), **settings), None
         if current_launch() is not None:
             self._config = Config.load(self.options.deepspeed_config)
             self.options = self._config.settle(self.options)
         self._hardware = Hardware.choose(self.options)
+        if self.options.tensorboard is not None:
+            require("tensorboard", "tensorboard")
         if self.options.save_dir is None and (self.options.resume or self._config is not None):
             raise FlagpromptError(f"{'resume' if self.options.resume else 'a launched job'} needs a save_dir")
 
@@ -62,6 +73,7 @@ class Trainer:
         *,
         collate_fn: CollateStrategy,
         calibration_dataset: Sequence[Example] = (),
+        earlier: EarlierStages | None = None,
     ) -> Predictor:
         """Train `model` in place, and write the run to `save_dir` if there is one.
 
@@ -69,19 +81,23 @@ class Trainer:
         """
         options, task = self.options, collate_fn.task
         self._check(model, collate_fn, valid_dataset is not None)
+        if options.adapter is not None and options.adapter != model.adapter:
+            model.adapt(options.adapter)
+            collate_fn = collate_fn.with_tokenizer(model.tokenizer)
         if calibration_dataset:
             check_calibratable(task)
         rows = training_rows(task, train_dataset)
-        records = collate_fn(rows)
+        records = collate_fn.for_training(rows)
         dev = [] if valid_dataset is None else labelled_rows(valid_dataset)
         collate_fn.encode(dev)
-        schedule = Schedule.plan(options, len(rows), model.family.learning_rate)
-        trainee = Trainee(model, self.objective or self._usual_objective(records))
+        usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
+        schedule = Schedule.plan(options, len(rows), usual_lr)
+        trainee = Trainee(model, self.objective or LabelLoss.usual(records, options.balance))
         data = {"training_rows": rows, "dev_rows": dev, "calibration_rows": calibration_dataset}
-        settings = describe(trainee, collate_fn, schedule, options, data)
+        settings = earlier.recipe if earlier else describe(trainee, collate_fn, schedule, options, data)
         shards = None if self._config is None else Shards(model, options, self._config, schedule.max_grad_norm)
         predictor = ModelPredictor(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
-        predictor.trained_rows = frozenset(row.digest() for row in rows)
+        predictor.trained_rows = frozenset(row.digest() for row in (earlier.labelled if earlier else rows))
         evaluate = partial(predictor.evaluate, dev, self.metrics) if dev else None
 
         ranks = Ranks.join(options)
@@ -93,7 +109,8 @@ class Trainer:
             self._announce(model, records, schedule, ranks)
             engine = self._start_engine(trainee, schedule, shards)
             model.trained_as = digest(settings)
-            evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, evaluate).run(records)
+            with charting(options.tensorboard, state.step) as chart:
+                evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, evaluate, chart).run(records)
             if calibration_dataset:
                 calibrate(predictor, calibration_dataset)
                 evaluation = None if evaluate is None else evaluate()
@@ -105,6 +122,7 @@ class Trainer:
                 "skipped_steps": state.skipped_steps,
                 "dev": None if evaluation is None else asdict(evaluation),
                 "history": state.history,
+                **(earlier.notes if earlier else {}),
             }
             if folder is not None:
                 write_run(predictor, folder, ranks)
@@ -130,10 +148,6 @@ class Trainer:
                 raise unknown("best_metric", self.options.best_metric, figures)
             if not has_dev:
                 raise FlagpromptError("best_metric needs dev rows to be measured on")
-
-    def _usual_objective(self, records: Batch) -> Objective:
-        is_balanced = self.options.balance and records.kind == "single-label"
-        return LabelLoss.balanced(records.records) if is_balanced else LabelLoss()
 
     def _announce(self, model: Model, records: Batch, schedule: Schedule, ranks: Ranks) -> None:
         where = str(self._hardware.device)

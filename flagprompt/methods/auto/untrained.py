@@ -12,7 +12,7 @@ from flagprompt.methods.auto.learning import name_embeddings, read
 from flagprompt.methods.job import Job
 from flagprompt.methods.prompts import label_texts
 from flagprompt.models import Hardware
-from flagprompt.options import AutoOptions, PromptOptions, ScoringOptions, TrainingOptions
+from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.predictors.calibration import calibration_rows
 from flagprompt.predictors.head import Head, Term
@@ -41,7 +41,9 @@ def from_labels(
         raise FlagpromptError(
             "with no examples, the labels' names must say what they mean; rename them, or add --describe LABEL=WORDS"
         )
-    job = Job(task, model, (), None, unlabeled, prompt, auto or AutoOptions(), TrainingOptions.of(options))
+    job = Job(
+        task, model, (), None, unlabeled, prompt, auto or AutoOptions(), MethodOptions(), TrainingOptions.of(options)
+    )
     tried = find_candidates(job, [*islice(sample, _ROWS_TO_TELL_LANGUAGE), *unlabeled[:_ROWS_TO_TELL_LANGUAGE]])
     clozes = [each for each in tried if each.is_cloze and each.view[0].strategy.pvp.verbalizer][:1]
     encoders = [each for each in tried if not each.is_cloze and not task.is_pair][: 1 if clozes else None]

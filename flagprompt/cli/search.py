@@ -1,0 +1,49 @@
+"""`flagprompt search`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import typer
+
+from flagprompt.cli.flags import ModelName, TaskName
+from flagprompt.cli.requests import read_training
+from flagprompt.errors import FlagpromptError
+from flagprompt.options import FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.reporting import counted, log, printable
+from flagprompt.storage import atomic
+
+
+def search(
+    *,
+    train_file: Annotated[Path, typer.Option("--train", metavar="FILE", help="The labelled rows.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The task file to write.")],
+    task_name: TaskName = None,
+    method: Annotated[Literal["petal", "lm-bff"], typer.Option(help="Whose search.")] = "petal",
+    count: Annotated[int, typer.Option(min=1, help="Words for each label (petal), or verbalizers (lm-bff).")] = 10,
+    unlabeled: Annotated[Path | None, typer.Option(metavar="FILE", help="Only its commonest words are tried.")] = None,
+    model: ModelName = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it is there.")] = False,
+    files: FileOptions,
+    shape: TaskOptions,
+    prompt: PromptOptions,
+    options: ScoringOptions,
+) -> None:
+    """Search for label words, and write them as a task file."""
+    if out.suffix.lower() != ".toml":
+        raise FlagpromptError(f"{out}: a task file's name ends in .toml")
+    if out.exists() and not overwrite:
+        raise FlagpromptError(f"{out} is already there; use another name, or --overwrite")
+    task, rows = read_training(train_file, task_name, files, shape)
+    texts = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
+
+    from flagprompt.methods.label_words import search_label_words
+
+    found = search_label_words(
+        task, rows, method=method, count=count, model=model, unlabeled=texts, prompt=prompt, options=options
+    )
+    with atomic(out) as partial:
+        partial.write_bytes(msgspec.toml.encode(found))
+    for label, words in found.pvps[0].verbalizer.items():
+        print(printable(f"{label}: {', '.join(words)}"))
+    log.info("wrote %s to %s", counted(len(found.pvps), "PVP"), out)

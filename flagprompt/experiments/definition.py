@@ -1,0 +1,90 @@
+"""An experiment file. The attributes of these classes are its keys."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct
+
+from flagprompt.errors import FlagpromptError, located, unknown
+from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TrainingOptions
+from flagprompt.tasks.text_files import read_text
+
+_Count = Annotated[int, Meta(ge=1)]
+_Patterns = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)] | Literal["all"]
+
+_GROUPS = (FileOptions, PromptOptions, AutoOptions, MethodOptions, TrainingOptions)
+_SET_BY_THE_GRID = {"pattern", "seed", "save_dir", "resume", "overwrite", "tensorboard"}
+_OPTIONS = {
+    name: kind for group in _GROUPS for name, kind in get_type_hints(group).items() if name not in _SET_BY_THE_GRID
+}
+
+
+class TaskEntry(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Paths start from the experiment file's folder. They may hold environment variables, and `{seed}`."""
+
+    task: str
+    evaluation: str
+    train: str | None = None
+    dev: str | None = None
+    unlabeled: str | None = None
+    name: str | None = None
+    patterns: _Patterns | None = None
+    shots: list[_Count] | None = None
+    methods: list[str] | None = None  # by name; the default is all
+    options: dict[str, Any] = {}
+
+
+class MethodEntry(Struct, kw_only=True, forbid_unknown_fields=True):
+    method: str
+    name: str | None = None
+    options: dict[str, Any] = {}
+
+
+class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
+    tasks: Annotated[list[TaskEntry], Meta(min_length=1)]
+    methods: Annotated[list[str | MethodEntry], Meta(min_length=1)]
+    models: list[str] = []
+    patterns: _Patterns | None = None
+    shots: list[_Count] = []  # with none, a training file is used whole
+    seeds: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)] = msgspec.field(default_factory=lambda: [0])
+    dev_from_train: bool = False  # as many rows again as the shots, to pick the best step on
+    most_evaluation_rows: _Count | None = None
+    most_unlabeled_rows: _Count | None = None
+    tensorboard: bool = False
+    options: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        names = [entry.name for entry in self.method_entries]
+        if len(set(names)) < len(names):
+            raise FlagpromptError("two methods have one name; give each entry a name of its own")
+        for name in (name for task in self.tasks for name in task.methods or [] if name not in names):
+            raise unknown("method of this experiment", name, names)
+        for owner in (self, *self.tasks, *self.method_entries):
+            for name, value in owner.options.items():  # type: ignore[attr-defined]
+                _check_option(name, value)
+
+    @property
+    def method_entries(self) -> list[MethodEntry]:
+        entries = [MethodEntry(method=entry) if isinstance(entry, str) else entry for entry in self.methods]
+        return [msgspec.structs.replace(entry, name=entry.name or entry.method) for entry in entries]
+
+
+def _check_option(name: str, value: Any) -> None:
+    if name not in _OPTIONS:
+        raise unknown("option", name, sorted(_OPTIONS))
+    if _OPTIONS[name] in (bool, bool | None) and not isinstance(value, bool):
+        raise FlagpromptError(f"{name} must be true or false, not {value!r}")
+
+
+def load_experiment(source: str | Path | Mapping[str, Any]) -> tuple[Experiment, Path]:
+    """From a file, or from what one would hold; and the folder that its paths start from."""
+    with located("the experiment" if isinstance(source, Mapping) else source):
+        try:
+            if isinstance(source, Mapping):
+                return msgspec.convert(msgspec.to_builtins(source, enc_hook=str), Experiment), Path()
+            return msgspec.convert(tomllib.loads(read_text(Path(source))), Experiment), Path(source).parent
+        except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+            raise FlagpromptError(str(error).replace("`$.", "`")) from None

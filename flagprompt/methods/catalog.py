@@ -1,0 +1,51 @@
+"""What each method takes."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from flagprompt.errors import FlagpromptError, listing, unknown
+from flagprompt.launch import current_launch
+from flagprompt.options import AutoOptions, PromptOptions, ScoringOptions, TrainingOptions
+from flagprompt.tasks import Task
+
+
+class Traits(NamedTuple):
+    options: frozenset[str]
+    patterns: Literal["none", "one", "together"]  # how an experiment hands it a list of them
+    kinds: tuple[str, ...] = ("single-label", "multi-label", "regression", "choice")
+
+
+_RUN = frozenset({"seed", "save_dir", "overwrite"})
+_FROZEN = _RUN | PromptOptions.names()
+_TRAINED = TrainingOptions.names() | PromptOptions.names()
+_PET = _TRAINED - {"calibrate"} | {"repetitions", "weighting", "alpha", "temperature", "student"}
+_PET |= {"student_steps", "student_lr"}
+
+METHODS = {
+    "auto": Traits(_FROZEN | AutoOptions.names() | {"precision", "device", "batch_size"}, "together"),
+    "zero-shot": Traits(_FROZEN | ScoringOptions.names() | {"demonstrations"}, "one"),
+    "finetune": Traits(_TRAINED | {"demonstrations"}, "one"),
+    "supervised": Traits(_TRAINED - {"pattern", "input_form"}, "none"),
+    "adapet": Traits(_TRAINED - {"balance"} | {"mask_ratio"}, "one", ("single-label", "choice")),
+    "pet": Traits(_PET, "together", ("single-label", "regression", "choice")),
+    "ipet": Traits(_PET | {"generations", "growth", "teacher_share"}, "together", ("single-label", "choice")),
+}
+
+
+def traits_of(method: str) -> Traits:
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    return METHODS[method]
+
+
+def check_options(method: str, task: Task, given: Iterable[str]) -> None:
+    traits = traits_of(method)
+    if task.kind not in traits.kinds:
+        raise FlagpromptError(f"the method {method} is not for a {task.kind} task; use finetune or auto")
+    unused = [name for name in given if name not in traits.options]
+    if unused or (method == "auto" and current_launch() is not None):
+        flags = listing(f"--{name.replace('_', '-')}" for name in unused) or "a launcher"
+        other = next((name for name in ["finetune", *METHODS] if METHODS[name].options.issuperset(unused)), None)
+        raise FlagpromptError(
+            f"the method {method} has no use for {flags}" + (f"; try --method {other}" if other else "")
+        )

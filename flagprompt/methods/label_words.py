@@ -1,0 +1,146 @@
+"""Searches for label words: PETAL (Schick, Schmid and Schütze, 2020) or LM-BFF (Gao et al., 2021)."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from msgspec import structs
+
+from flagprompt.cloze import Batch, probe_strategy
+from flagprompt.cloze.filling import fill
+from flagprompt.errors import FlagpromptError
+from flagprompt.launch import current_launch
+from flagprompt.methods.prompts import probes
+from flagprompt.models import ClozeModel, Hardware
+from flagprompt.models.batching import Budget
+from flagprompt.models.scoring import in_batches
+from flagprompt.options import DEFAULT_MODEL, PromptOptions, ScoringOptions
+from flagprompt.predictors.base import Array, log_softmax
+from flagprompt.reporting import progress
+from flagprompt.tasks import PVP, Example, Task
+from flagprompt.tasks.examples import as_text
+from flagprompt.tasks.pattern import parse_pattern
+from flagprompt.tasks.training_rows import training_rows
+
+Search = Literal["petal", "lm-bff"]
+
+_COMMONEST_WORDS = 10_000
+_PETAL_CANDIDATES, _LM_BFF_CANDIDATES, _BEAM = 1000, 100, 100
+
+
+def search_label_words(
+    task: Task,
+    train: Sequence[Example],
+    *,
+    method: Search = "petal",
+    count: int = 10,
+    model: str | Path | None = None,
+    unlabeled: Sequence[Example] = (),
+    prompt: PromptOptions | None = None,
+    options: ScoringOptions | None = None,
+) -> Task:
+    """The task with new PVPs for each pattern: from petal one with `count` words a label, from lm-bff `count`."""
+    prompt, options = prompt or PromptOptions(), options or ScoringOptions()
+    if task.kind != "single-label" or current_launch() is not None:
+        raise FlagpromptError("label words are searched for a single-label task, in one process")
+    rows = training_rows(task, train, is_rest_used=True)
+    if len({row.label for row in rows}) < len(task.labels):
+        raise FlagpromptError("the search needs a row of every label")
+    truth = np.array([task.labels.index(row.label) for row in rows])
+    cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, input_form=prompt.input_form)
+    known = task.pvps or probes(task, cloze.tokenizer.form)
+    texts = [*unlabeled, *(row for row in train if row.label is None)]
+    found = []
+    for pvp in [task.pvp(index) for index in prompt.pattern] or known[:1]:
+        bare = PVP(pvp.pattern, list_options=False)
+        words = _vocabulary(cloze, task, bare, texts)
+        logs = _log_probabilities(cloze, task, bare, rows, list(words.values()), prompt, options)
+        picks = [petal(logs, truth, count)] if method == "petal" else lm_bff(logs, truth, count)
+        spellings = list(words)
+        for pick in picks:
+            by_label = {
+                as_text(label): [spellings[word] for word in own] for label, own in zip(task.labels, pick, strict=True)
+            }
+            found.append(structs.replace(bare, verbalizer={**by_label}, source=f"label words found by {method}"))
+    return structs.replace(task, pvps=tuple(found))
+
+
+def petal(logs: Array, truth: Array, count: int) -> list[list[int]]:
+    """For each label, its words with the best likelihood ratio. `logs` is [rows, words]."""
+    odds = logs - np.log1p(-np.exp(np.minimum(logs, -1e-7)))
+    ratios = np.full((truth.max() + 1, logs.shape[1]), -np.inf)
+    for label in range(len(ratios)):
+        own, likely = truth == label, _likeliest(logs[truth == label], _PETAL_CANDIDATES)
+        # The label's own rows weigh as much as all the others.
+        ratios[label, likely] = (odds[own].sum(axis=0) * (~own).sum() / own.sum() - odds[~own].sum(axis=0))[likely]
+    picks: list[list[int]] = [[] for _ in ratios]
+    # Labels take turns, since no word can serve two.
+    for _ in range(min(count, logs.shape[1] // len(ratios))):
+        for label, own_words in enumerate(picks):
+            if np.isfinite(ratios[label].max()):
+                own_words.append(int(ratios[label].argmax()))
+                ratios[:, own_words[-1]] = -np.inf
+    return picks
+
+
+def lm_bff(logs: Array, truth: Array, count: int) -> list[list[list[int]]]:
+    """The ways to give each label one of its likeliest words that classify the rows best, found by a beam search."""
+    beam = np.zeros((1, 0), dtype=int)  # [ways, labels so far]
+    for label in range(truth.max() + 1):
+        likely = _likeliest(logs[truth == label], _LM_BFF_CANDIDATES)
+        ways = np.array([[*way, word] for way in beam for word in likely if word not in way])
+        rows = np.flatnonzero(truth <= label)
+        accuracies, fits = np.zeros(len(ways)), np.zeros(len(ways))
+        for row in rows:
+            scores = log_softmax(logs[row, ways])
+            accuracies += scores.argmax(axis=1) == truth[row]
+            fits += scores[:, truth[row]]
+        beam = ways[np.lexsort((-fits, -accuracies))[: max(_BEAM, count)]]
+    return beam[:count, :, None].tolist()
+
+
+def _likeliest(logs: Array, count: int) -> Array:
+    return np.argsort(-logs.sum(axis=0), kind="stable")[:count]
+
+
+def _vocabulary(model: ClozeModel, task: Task, pvp: PVP, texts: Sequence[Example]) -> dict[str, int]:
+    """The words that are one token at the blank; if there is unlabeled text, only its commonest."""
+    tokenizer = model.tokenizer
+    counts = Counter(word for row in texts for text in row.fields.values() for word in re.findall(r"[^\W\d_]+", text))
+    spelt = (tokenizer.decode([token]).strip() for token in range(tokenizer.vocabulary.size))
+    pool = [word for word, _ in counts.most_common()] or list(dict.fromkeys(spelt))
+    words = [word for word in pool if word.isalpha() and (len(word) > 1 or not word.isascii())]
+    lead = fill(parse_pattern(pvp.pattern, task.fields), Example(dict.fromkeys(task.fields, "x")), [], tokenizer).lead
+    encoded = tokenizer.encode([(lead or "") + word for word in words], [lead is not None] * len(words))
+    by_token: dict[int, str] = {}
+    for word, ids in zip(words, encoded, strict=True):
+        if len(ids) == 1 and ids[0] != tokenizer.vocabulary.own.get("UNK"):
+            by_token.setdefault(ids[0], word)
+    if len(by_token) < len(task.labels):
+        raise FlagpromptError(f"only {len(by_token)} words are one token at this blank, which is fewer than the labels")
+    return {word: token for token, word in list(by_token.items())[: _COMMONEST_WORDS if counts else None]}
+
+
+def _log_probabilities(
+    model: ClozeModel,
+    task: Task,
+    pvp: PVP,
+    rows: Sequence[Example],
+    tokens: list[int],
+    prompt: PromptOptions,
+    options: ScoringOptions,
+) -> Array:
+    """[rows, tokens], from the softmax over the whole vocabulary."""
+    records, hardware = probe_strategy(task, model.tokenizer, pvp, prompt.max_length)(rows), Hardware.choose(options)
+    model.materialize(hardware)
+
+    def read(batch: Batch) -> Array:
+        logits: torch.Tensor = model(batch, logits_at=[(index, 0) for index in range(len(batch))]).logits
+        return logits.log_softmax(-1)[:, tokens].cpu().numpy()
+
+    with progress("scoring", len(rows)) as advance:
+        return np.stack(in_batches(model, records, Budget.for_hardware(hardware, options.batch_size), advance, read))

@@ -1,0 +1,72 @@
+"""PET's two losses (Schick and Schütze, 2021)."""
+
+from collections.abc import Sequence
+from random import Random
+
+import torch
+from torch import Tensor
+
+from flagprompt.cloze import Batch, Record, TokenizerAdapter
+from flagprompt.methods.masking import Corrupted, maskable, score_with
+from flagprompt.models import Model
+from flagprompt.training import LabelLoss, Objective
+
+_UNLABELED_A_ROW = 3
+# BERT's: the share of the tokens to predict, and of those, the shares that are masked and that are swapped.
+_PREDICTED, _MASKED, _SWAPPED = 0.15, 0.8, 0.1
+
+
+class WithLanguageModelling(Objective):
+    """(1 - alpha) times the labels' loss, plus alpha times masked language modelling on unlabeled rows."""
+
+    def __init__(self, labels: LabelLoss, unlabeled: Sequence[Record], alpha: float) -> None:
+        super().__init__()
+        self.labels, self.unlabeled, self.alpha = labels, unlabeled, alpha
+
+    def extra_repr(self) -> str:
+        return f"alpha={self.alpha}, unlabeled={len(self.unlabeled)}"
+
+    def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
+        output, restored = score_with(model, batch, self.corrupt(model.tokenizer, batch))
+        width = max(len(record.answers) for record in batch.records)
+        language = torch.stack([-own.sum() / max(len(own), 1) for own in restored]).sum() / _UNLABELED_A_ROW
+        labels = self.labels.of_scores(output.scores[: len(batch), :width], batch)
+        return (1 - self.alpha) * labels + self.alpha * language, len(batch)
+
+    def corrupt(self, tokenizer: TokenizerAdapter, batch: Batch) -> list[Corrupted]:
+        generators = map(batch.generator, batch.records)
+        return [
+            _corrupted(tokenizer, generator.choice(self.unlabeled), generator)
+            for generator in generators
+            for _ in range(_UNLABELED_A_ROW)
+        ]
+
+
+def _corrupted(tokenizer: TokenizerAdapter, record: Record, generator: Random) -> Corrupted:
+    """The blank stays a mask, and nothing is predicted for it."""
+    mask = tokenizer.get_command("MASK").id
+    ids = [*record.before, mask, *record.after]
+    positions = maskable(tokenizer, ids)
+    originals = {at: ids[at] for at in generator.sample(positions, round(_PREDICTED * len(positions) + 0.49))}
+    for position in originals:
+        fate = generator.random()
+        if fate < _MASKED + _SWAPPED:
+            ids[position] = mask if fate < _MASKED else generator.randrange(tokenizer.vocabulary.size)
+    return Corrupted(ids, originals)
+
+
+class Distillation(Objective):
+    """The divergence of the model from the soft labels, both at a temperature, times its square."""
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self.temperature = temperature
+
+    def extra_repr(self) -> str:
+        return f"temperature={self.temperature}"
+
+    def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
+        logs = (batch.label_scores(model(batch).scores) / self.temperature).log_softmax(-1)
+        targets = batch.targets(logs.device)
+        divergence = torch.xlogy(targets, targets) - targets * logs.masked_fill(targets == 0, 0)
+        return self.temperature**2 * divergence.sum(), len(batch)

@@ -1,0 +1,128 @@
+"""PET's ensemble. One model is in memory at a time, and all that is kept of it is its scores for the unlabeled rows."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from flagprompt.cloze import CollateStrategy, collate_strategy
+from flagprompt.methods.job import Job
+from flagprompt.methods.pet_losses import WithLanguageModelling
+from flagprompt.models import ClozeModel
+from flagprompt.options import TrainingOptions
+from flagprompt.parallel.ranks import Ranks
+from flagprompt.predictors.base import Array, Predictor
+from flagprompt.predictors.single import ModelPredictor
+from flagprompt.reporting import log, progress
+from flagprompt.storage import atomic, discard
+from flagprompt.tasks import PVP, Example
+from flagprompt.training import LabelLoss, Objective, Trainer
+
+_ROWS_AT_ONCE = 1024
+_ABSENT = -1e9  # the score of an outcome that a row doesn't have
+
+
+@dataclass(frozen=True)
+class Lesson:
+    scores: Array  # [unlabeled rows, outcomes]
+    weight: float
+
+
+def merged(lessons: Sequence[Lesson]) -> Array:
+    """The weighted mean of the models' scores."""
+    weights = [lesson.weight for lesson in lessons]
+    return np.average([lesson.scores for lesson in lessons], axis=0, weights=weights if any(weights) else None)
+
+
+@dataclass
+class Teachers:
+    job: Job
+    labelled: list[Example]
+    unlabeled: list[Example]
+    pvps: list[PVP]  # one for each model of a generation
+    folder: Path | None  # where finished models' scores wait, in case the job is stopped
+
+    def generation(
+        self, number: int, extra_rows: Sequence[Sequence[Example]] = (), before: Sequence[Lesson] = ()
+    ) -> list[Lesson]:
+        """Train a model for each PVP, on the labelled rows and its extra ones. It keeps its weight from `before`."""
+        lessons = []
+        for index in range(len(self.pvps)):
+            extra, weight = (extra_rows[index], before[index].weight) if before else ([], None)
+            lessons.append(self._remembered(f"generation-{number}-model-{index}", index, extra, weight))
+        return lessons
+
+    def _remembered(self, name: str, index: int, extra: Sequence[Example], weight: float | None) -> Lesson:
+        ranks, file = Ranks.join(self.job.options), self.folder and self.folder / f"{name}.safetensors"
+        if file is None or not ranks.on_main(file.exists):
+            log.info("%s, with the pattern %r", name.replace("-", " "), self.pvps[index].pattern)
+            lesson = self._teach(name, index, extra, weight)
+            gc.collect()  # a network's hooks refer back to it
+            if file is None:
+                return lesson
+            ranks.on_main(lambda: _keep(lesson, file))
+        stored = ranks.on_main(lambda: load_file(file))
+        return Lesson(stored["scores"], float(stored["weight"]))
+
+    def _teach(self, name: str, index: int, extra: Sequence[Example], weight: float | None) -> Lesson:
+        job, model = self.job, self.job.cloze_model()
+        if job.options.adapter is not None:
+            model.adapt(job.options.adapter)
+        strategy = collate_strategy(job.task, model.tokenizer, self.pvps[index], job.prompt.max_length)
+        weight = self._weight(strategy) if weight is None else weight
+        rows = [*self.labelled, *extra]
+        trainer = Trainer(self._options(name, index), objective=self._objective(strategy, rows))
+        return Lesson(self._scores(trainer.train(model, rows, collate_fn=strategy)), weight)
+
+    def _options(self, name: str, index: int) -> TrainingOptions:
+        options = self.job.options
+        return replace(
+            options,
+            seed=(options.seed + self.pvps[:index].count(self.pvps[index])) % 2**32,
+            save_dir=self.folder and self.folder / name,
+            resume=self.folder is not None,
+            overwrite=False,
+            best_metric=None,
+            tensorboard=options.tensorboard and Path(options.tensorboard) / name,
+        )
+
+    def _weight(self, strategy: CollateStrategy) -> float:
+        """The pattern's accuracy on the labelled rows, before any training."""
+        job = self.job
+        if job.settings.weighting == "uniform" or job.task.kind == "regression":
+            return 1.0
+        frozen: ClozeModel = job.cloze_model()
+        own = collate_strategy(job.task, frozen.tokenizer, strategy.pvp, job.prompt.max_length)
+        results = ModelPredictor(task=job.task, options=job.options.for_scoring(), model=frozen, strategy=own).stream(
+            self.labelled
+        )
+        accuracy = float(np.mean([prediction.label in row.right_labels for row, prediction in results]))
+        frozen.hold(None, frozen.hardware, is_whole=True)
+        gc.collect()
+        return accuracy
+
+    def _objective(self, strategy: CollateStrategy, rows: Sequence[Example]) -> Objective | None:
+        if not (alpha := self.job.settings.alpha):
+            return None
+        return WithLanguageModelling(
+            LabelLoss.usual(strategy(rows), self.job.options.balance), strategy.encode(self.unlabeled), alpha
+        )
+
+    def _scores(self, predictor: Predictor) -> Array:
+        rows = self.unlabeled
+        scores = np.full((len(rows), max(len(predictor.task.outcomes_of(row)) for row in rows)), _ABSENT)
+        with progress("labelling", len(rows)) as advance:
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                chunk = predictor.score(rows[start : start + _ROWS_AT_ONCE], predictor.options, advance)
+                for row, scored in enumerate(chunk, start):
+                    scores[row, : len(scored.scores)] = np.maximum(scored.scores, _ABSENT)
+        return scores
+
+
+def _keep(lesson: Lesson, file: Path) -> None:
+    with atomic(file) as partial:
+        save_file({"scores": lesson.scores, "weight": np.array(lesson.weight)}, partial)
+    discard(file.with_suffix(""))  # the model's own run

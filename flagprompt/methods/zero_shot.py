@@ -1,0 +1,23 @@
+"""A frozen model behind the task's patterns. The labelled rows serve only as demonstrations, if those are asked for."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from flagprompt.methods.job import Job
+from flagprompt.predictors.base import Predictor
+from flagprompt.predictors.zero_shot import zero_shot
+
+
+def fit(job: Job) -> Predictor:
+    model = job.cloze_model()
+    task = structs.replace(job.task, pvps=tuple(job.pvps(model)))
+    shown = [each.fields for pvp in task.pvps for each in pvp.demonstrations]
+
+    def make() -> Predictor:
+        options = replace(job.options.for_scoring(), batch_size=job.options.batch_size)
+        predictor = zero_shot(task, model, replace(job.prompt, pattern=()), options, job.unlabeled)
+        predictor.trained_rows = frozenset(row.digest() for row in job.train if row.fields in shown)
+        return predictor
+
+    return job.store(job.recipe("zero-shot", [model]), make)
