@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from transformers import set_seed
 
 from flagprompt.cloze import Batch
 from flagprompt.models import Hardware
@@ -16,7 +15,7 @@ from flagprompt.options import TrainingOptions
 from flagprompt.parallel import backend
 from flagprompt.parallel.scoring import deal
 from flagprompt.parallel.shards import Shards
-from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee
+from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee, set_seed
 from flagprompt.training.schedule import Schedule
 
 _SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

@@ -1,8 +1,10 @@
 """The engine: all that differs between one process and many."""
 
+import random
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,13 @@ from flagprompt.training.schedule import Schedule
 
 # What an engine keeps for each trained tensor.
 STATE_KEYS = ("weight", "exp_avg", "exp_avg_sq", "step")
+
+
+def set_seed(seed: int) -> None:
+    """transformers has this too, in a module that takes over half a second to import."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 class StepResult(NamedTuple):

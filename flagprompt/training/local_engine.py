@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import set_seed
 
 from flagprompt.cloze import Batch
 from flagprompt.models import Hardware
@@ -14,7 +13,7 @@ from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import Budget
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee
+from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee, set_seed
 from flagprompt.training.schedule import Schedule
 
 
