@@ -3,6 +3,9 @@
 import argparse
 import logging
 import platform
+import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -35,6 +38,18 @@ def seconds(work, repeats=1):
         work()
         timings.append(time.perf_counter() - start)
     return min(timings)
+
+
+def run_command(*words):
+    """A flagprompt command's seconds, and its peak memory in MB.
+
+    The process reports its own peak, since Linux counts a parent's memory into a child's resource usage.
+    """
+    program = "import atexit, flagprompt.cli as cli; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    start = time.perf_counter()
+    command = [sys.executable, "-c", f"{program}; cli.main()", *map(str, words)]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return time.perf_counter() - start, int(re.search(r"VmHWM:\s+(\d+)", output)[1]) / 1024
 
 
 class StepClock(logging.Handler):

@@ -1,17 +1,13 @@
 """`flagprompt predict` on a file and on one ten times as long: its time after start-up, and its peak memory."""
 
 import csv
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from itertools import cycle, islice
 from pathlib import Path
 
 import transformers
 
-from common import parser, print_machine, report
+from common import parser, print_machine, report, run_command
 from flagprompt import ClozeClassifier
 from flagprompt.methods.auto.candidates import SMALL_ENCODER
 
@@ -21,11 +17,7 @@ TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "in
 def predict(folder, texts, count):
     with (folder / "rows.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("id", "text"), *enumerate(islice(cycle(texts), count))])
-    start = time.perf_counter()
-    command = ["predict", "--run", folder / "run", "--data", folder / "rows.csv", "--out", folder / "out.csv"]
-    _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-m", "flagprompt", *command]).pid, 0)
-    assert status == 0
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return run_command("predict", "--run", folder / "run", "--data", folder / "rows.csv", "--out", folder / "out.csv")
 
 
 def main():

@@ -199,6 +199,8 @@ def test_written_patterns():
 def test_with_no_examples_the_names_decide(tiny):
     predictor = from_labels(new_task(["cat", "food", "three"]), auto=AutoOptions(fast=True))
     assert [each.label for each in predictor.predict(["food", "three", "cat"])] == ["food", "three", "cat"]
+    several = from_labels(new_task([*TOPICS["number"], "cat", "food"], is_multi=True), auto=AutoOptions(fast=True))
+    assert several.predict(["cat"])[0].label == ("cat",)
     with pytest.raises(FlagpromptError, match="--describe"):
         from_labels(new_task([0, 1]))
 

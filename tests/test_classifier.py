@@ -75,6 +75,8 @@ class OnNumbers(ClozeClassifier):
         return tags
 
     def _spelt(self, X):
+        if np.asarray(X).dtype.kind == "U":
+            return X
         return [" ".join(f"{number:.1f}" for number in np.atleast_1d(row)[:3]) for row in np.asarray(X)]
 
 
@@ -140,6 +142,10 @@ def test_labels_come_back_as_they_were_given(tmp_path, names):
     assert classifier.classes_[classifier.predict_proba(X).argmax(axis=1)].tolist() == labels
 
 
+def test_a_label_that_a_fold_lacks_is_a_miss():
+    assert ClozeClassifier(fast=True).fit(X, Y).score([*NEW, "cat", "dog"], [*ANSWERS, "fish", None]) == 0.75
+
+
 def test_a_data_sets_class_names_describe_its_numbers():
     data = datasets.Dataset.from_dict({"text": [*X, "cat"], "label": [*CODES, -1]})
     classifier = ClozeClassifier(fast=True).fit(data.cast_column("label", datasets.ClassLabel(names=list(TOPICS))))
@@ -174,7 +180,7 @@ def test_the_other_methods(tiny, cli, write, tmp_path, method, is_multi):
 def test_it_has_every_option_of_the_command_line():
     commands = typer.main.get_command(app).commands
     flags = {flag.name for name in ("train", "predict") for flag in commands[name].params}
-    as_arguments = {"train_file", "data", "sheet", "out", "run", "labels", "task_name", "describe"}
+    as_arguments = {"train_file", "data", "sheet", "out", "run", "labels", "task_name", "describe", "submission"}
     arguments = inspect.signature(ClozeClassifier.fit).parameters.keys()
     assert flags - as_arguments - arguments <= ClozeClassifier().get_params().keys()
 

@@ -223,3 +223,10 @@ def test_predict_does_not_import_the_trainer(run, tmp_path):
     modules = imported_by("predict", "--run", run, "--data", tmp_path / "train.csv")
     assert "flagprompt.predictors" in modules
     assert modules.isdisjoint({"flagprompt.training", "deepspeed"})
+
+
+def test_one_process_trains_without_deepspeed(zero_shot, write, tmp_path):
+    rows = write("train.csv", as_csv(reviews()))
+    modules = imported_by("train", *zero_shot, "--train", rows, "--out", tmp_path / "run", *BRIEFLY)
+    assert "flagprompt.training" in modules
+    assert "deepspeed" not in modules

@@ -1,16 +1,16 @@
 """The estimator."""
 
 import inspect
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
-from msgspec import structs
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from flagprompt.classifier.inputs import as_frame, class_names, examples_of, text_columns
+from flagprompt.classifier.inputs import as_frame, examples_of
+from flagprompt.classifier.rows import LabelledRows
 from flagprompt.classifier.targets import Targets
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.options import (
@@ -26,9 +26,7 @@ from flagprompt.options import (
 )
 from flagprompt.predictors.base import Array, Predictor
 from flagprompt.tasks import Example, Prediction, Task, load_task, sample_shots
-from flagprompt.tasks.binding import given_columns
-from flagprompt.tasks.columns import label_column
-from flagprompt.tasks.inference import task_for_labels, with_columns
+from flagprompt.tasks.inference import task_for_labels
 
 Group = TypeVar("Group", bound=Options)
 
@@ -67,36 +65,32 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         """
         from flagprompt.methods import fit
 
-        task, rows, targets = self._read(X, y, None if self.task is None else load_task(self.task))
-        task = task.described(self.descriptions or {})
-        options, columns = self._options(TrainingOptions), self._options(FileOptions).text_column
-        dev_texts, dev_labels = dev if isinstance(dev, tuple) else (dev, None)
-        dev_rows = None if dev is None else self._read(dev_texts, dev_labels, task)[1]
+        files, options = self._options(FileOptions), self._options(TrainingOptions)
+        given = None if self.task is None else load_task(self.task)
+        data = LabelledRows.of(X, y, files, given)
+        task = _checked(given or data.task(self._options(TaskOptions))).described(self.descriptions or {})
+        rows, (dev_texts, dev_labels) = data.examples(task), dev if isinstance(dev, tuple) else (dev, None)
         self.predictor_ = fit(
             task,
             rows if self.shots is None else sample_shots(task, rows, self.shots, options.seed),
             method=self.method,
             model=self.model,
-            dev=dev_rows,
-            unlabeled=() if unlabeled is None else examples_of(task, as_frame(unlabeled), columns),
+            dev=None if dev is None else LabelledRows.of(dev_texts, dev_labels, files, task).examples(task),
+            unlabeled=self._examples(task, unlabeled),
             prompt=self._options(PromptOptions),
             auto=self._options(AutoOptions),
             settings=self._options(MethodOptions),
             options=options,
         )
-        return self._fitted(targets)
+        return self._fitted(data.targets)
 
     def fit_labels(self, labels: Any, *, unlabeled: Any = None) -> Self:
         """Get ready to predict from the labels' names alone, with no examples."""
         from flagprompt.methods.auto.untrained import from_labels
 
         targets, shape = Targets.of(labels), self._options(TaskOptions)
-        task = task_for_labels(targets.cells, bool(shape.pair), bool(shape.multi_label)).described(
-            self.descriptions or {}
-        )
-        rows = (
-            [] if unlabeled is None else examples_of(task, as_frame(unlabeled), self._options(FileOptions).text_column)
-        )
+        task = task_for_labels(targets.cells, bool(shape.pair), bool(shape.multi_label))
+        task, rows = task.described(self.descriptions or {}), self._examples(task, unlabeled)
         prompt, auto, options = self._options(PromptOptions), self._options(AutoOptions), self._options(ScoringOptions)
         self.predictor_ = from_labels(task, self.model, unlabeled=rows, prompt=prompt, auto=auto, options=options)
         return self._fitted(targets)
@@ -109,29 +103,31 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> Array:
         """[rows, classes], in the order of `classes_`."""
-        predictions = self.predictions(X)
-        labels = self._targets.in_order(self.predictor_.task)
-        return np.array([[each.probabilities[label] for label in labels] for each in predictions]).reshape(
-            -1, len(labels)
-        )
+        predictions, labels = self.predictions(X), self._targets.in_order(self.predictor_.task)
+        shares = [[each.probabilities[label] for label in labels] for each in predictions]
+        return np.array(shares).reshape(-1, len(labels))
 
     def predictions(self, X: Any) -> list[Prediction]:
         """All that is known of each row, such as its `doubt`: None, "not sure" or "fits none"."""
         check_is_fitted(self)
         self.predictor_.doubt = self._options(DoubtOptions)
-        columns = self._options(FileOptions).text_column
-        return self.predictor_.predict(examples_of(self.predictor_.task, as_frame(X), columns))
+        return self.predictor_.predict(self._examples(self.predictor_.task, X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The share of the labelled rows that get exactly their labels."""
-        check_is_fitted(self)
-        rows = self._read(X, y, self.predictor_.task)[1]
-        known = [index for index, row in enumerate(rows) if row.label is not None]
-        predictions = self.predictor_.predict([rows[index] for index in known])
-        right = [
-            set(each.labels) == set(rows[index].right_labels) for index, each in zip(known, predictions, strict=True)
-        ]
-        return float(np.average(right, weights=None if sample_weight is None else np.asarray(sample_weight)[known]))
+        """The share of the labelled rows that get exactly their labels. One that `fit` never saw counts as missed."""
+        predictions = self.predictions(X)
+        task, right, weights = self.predictor_.task, [], []
+        cells = LabelledRows.of(X, y, self._options(FileOptions), task).targets.cells
+        parse = task.parse_label_set if task.kind == "multi-label" else task.parse_label
+        for index, (prediction, cell) in enumerate(zip(predictions, cells, strict=True)):
+            try:
+                label: Any = parse(cell)
+            except FlagpromptError:
+                label = cell
+            if label is not None:
+                right.append(prediction.label == label)
+                weights.append(1 if sample_weight is None else np.asarray(sample_weight)[index])
+        return float(np.average(right, weights=weights))
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write a run folder, which the command line opens too."""
@@ -145,7 +141,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
 
         classifier = cls(**parameters)
         predictor = classifier.predictor_ = load_run(folder, classifier._options(ScoringOptions), classifier.max_length)
-        _check_kind(predictor.task)
+        _checked(predictor.task)
         stored = (predictor.training or {}).get(_OF_THE_RUN, {})
         classifier.set_params(**{**stored.get("parameters", {}), **parameters})
         return classifier._fitted(Targets.restored(stored.get("targets"), predictor.task))
@@ -160,37 +156,8 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
     def _options(self, group: type[Group]) -> Group:
         return group.picked(self.get_params())
 
-    def _read(self, X: Any, y: Any, task: Task | None) -> tuple[Task, list[Example], Targets]:
-        frame, files, shape = as_frame(X), self._options(FileOptions), self._options(TaskOptions)
-        if not frame.rows:
-            raise FlagpromptError("there are no rows")
-        has_labels, column = y is None, getattr(y, "name", None)
-        if has_labels and not frame.is_named:
-            raise FlagpromptError("this classifier requires y to be passed, but the target y is None")
-        texts, is_pair = text_columns(frame, files, shape, has_labels) if task is None else ([], task.is_pair)
-        if has_labels:
-            named = files.label_column or (task and next(iter(task.columns.get(task.label, [])), None))
-            wanted = [named] if isinstance(named, str) else named
-            others = [name for name in frame.columns if name not in texts]
-            column = given_columns(wanted, frame.table, "label")[0] if wanted else label_column(others, frame.rows)
-            y = frame.columns[column]
-        targets = Targets.of(y)
-        if len(targets.cells) != len(frame.rows):
-            raise FlagpromptError(f"there are {len(frame.rows)} rows and {len(targets.cells)} labels")
-        if task is None:
-            names = class_names(X, column) if has_labels and column else {}
-            # Hugging Face marks a missing label with -1.
-            targets = (
-                replace(targets, cells=[None if cell == -1 else cell for cell in targets.cells]) if names else targets
-            )
-            task = task_for_labels(targets.cells, is_pair, shape.multi_label)
-            task = structs.replace(task, labels=targets.columns or task.labels)
-            task = task.described({label: name for label, name in names.items() if label in task.labels})
-            task = with_columns(task, texts if frame.is_named else [], [column] if isinstance(column, str) else [])
-        _check_kind(task)
-        parse = task.parse_label_set if task.kind == "multi-label" else task.parse_label
-        rows = zip(examples_of(task, frame, files.text_column), targets.cells, strict=True)
-        return task, [replace(row, label=parse(cell)) for row, cell in rows], targets
+    def _examples(self, task: Task, X: Any) -> list[Example]:
+        return [] if X is None else examples_of(task, as_frame(X), self._options(FileOptions).text_column)
 
     def _fitted(self, targets: Targets) -> Self:
         predictor = self.predictor_
@@ -211,6 +178,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         return self
 
 
-def _check_kind(task: Task) -> None:
+def _checked(task: Task) -> Task:
     if task.kind not in ("single-label", "multi-label"):
         raise FlagpromptError(f"a {task.kind} task has no fixed classes; use flagprompt.fit or load_run for it")
+    return task

@@ -20,7 +20,7 @@ from flagprompt.models.families import find_family
 from flagprompt.models.family import Family
 from flagprompt.models.hardware import Hardware
 from flagprompt.models.layout import Shape, Term
-from flagprompt.models.loading import fingerprint, quietly
+from flagprompt.models.loading import fingerprint, quietly, save_network
 from flagprompt.options import Adapter
 
 
@@ -151,8 +151,7 @@ class Model(nn.Module, ABC):
         if self.adapter is not None:
             save_trained(self.whole_network(), folder / ADAPTER_FILE)
             return
-        with quietly():
-            self.whole_network().save_pretrained(folder)
+        save_network(self.whole_network(), folder)
         self.tokenizer.vocabulary.save(folder)
 
     def _run(self, work: Callable[[], Tensor]) -> Tensor:

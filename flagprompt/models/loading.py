@@ -6,6 +6,7 @@ from functools import reduce
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -82,6 +83,12 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
         raise FlagpromptError(f"its weights can't be loaded: {first_line(error)}") from None
     _fuse_activations(network)
     return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+
+
+def save_network(network: Any, folder: Path) -> None:
+    # No network here is wrapped. To check, transformers would import DeepSpeed, which prints to standard output.
+    with quietly(), patch("transformers.modeling_utils.unwrap_model", lambda model, *_, **__: model):
+        network.save_pretrained(folder)
 
 
 def _fuse_activations(network: Any) -> None:

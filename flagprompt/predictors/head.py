@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from flagprompt.predictors.base import Array
+from flagprompt.cloze.records import yes_scores
+from flagprompt.predictors.base import Array, log_softmax
 
 # By "view.name", such as "0.scores" or "1.embedding". Each is [rows, width].
 Features = Mapping[str, Array]
@@ -38,10 +39,13 @@ class Head:
     # How typical held-out training rows were: the weight of each sign, and the sorted sums.
     sign_weights: Array = field(default_factory=lambda: np.zeros(0))
     typical: Array = field(default_factory=lambda: np.zeros(0))
+    # Set for a multi-label head that no rows have taught how many labels to give.
+    labels_compete: Array = field(default_factory=lambda: np.zeros(1, dtype=bool))
 
     def scores(self, features: Features) -> Array:
         """[rows, labels]"""
-        return self.bias + sum(term.scores(features[name]) for name, term in sorted(self.terms.items()))
+        scores = self.bias + sum(term.scores(features[name]) for name, term in sorted(self.terms.items()))
+        return yes_scores(log_softmax(scores), len(self.bias)) if self.labels_compete.any() else scores
 
     def fits(self, features: Features, scores: Array) -> Array | None:
         """[rows]: the share of the known labels' rows that are less typical. None if there were too few to tell."""
@@ -58,6 +62,7 @@ class Head:
 
     def tensors(self) -> dict[str, Array]:
         named = {"bias": self.bias, "sign_weights": self.sign_weights, "typical": self.typical}
+        named["labels_compete"] = self.labels_compete
         for name, term in self.terms.items():
             named |= {f"{name}/{key}": array for key, array in vars(term).items() if array is not None}
         return {name: np.ascontiguousarray(array) for name, array in named.items()}

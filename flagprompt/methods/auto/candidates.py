@@ -74,9 +74,8 @@ def _named(job: Job) -> list[Candidate]:
         clozes = _clozes(job, ClozeModel.from_pretrained(job.model, input_form=job.prompt.input_form))
     if job.prompt.pattern and not clozes:
         raise FlagpromptError("a sentence encoder reads no pattern; leave out --pattern, or name a language model")
-    return [Candidate(cloze.view, is_required=True) for cloze in clozes] + [
-        _encoder(job, name, True) for name in encoders
-    ]
+    required = [Candidate(cloze.view, is_required=True) for cloze in clozes]
+    return required + [_encoder(job, name, is_required=True) for name in encoders]
 
 
 def _can_spell(model: Model, sample: Sequence[Example]) -> bool:

@@ -60,6 +60,7 @@ def from_labels(
         features = read(job, clozes + encoders, calibration_rows(task, unlabeled)).values()
         named = {f"{index}.{name}": found[name] for index, found in enumerate(features) for name in found}
         head.bias = -log_softmax(head.scores(named)).mean(axis=0)
+    head.labels_compete[:] = task.kind == "multi-label"
     log.info("scoring by the labels' names, with %s", " and ".join(each.model_name for each in clozes + encoders))
     return HeadPredictor(task=task, options=options, views=[each.view for each in clozes + encoders], head=head)
 
