@@ -66,7 +66,7 @@ def _run(cell: Cell, out: Path, ranks: Ranks, keep_weights: bool, tensorboard: b
     if tensorboard and "tensorboard" in takes:
         more["tensorboard"] = out / "tensorboard" / re.sub(r"[^\w.+-]+", "-", f"{_title(cell)} {cell.key[:6]}")
     try:
-        given = cell.groups(**more) | {"dev": splits.dev, "unlabeled": splits.unlabeled}
+        given: dict[str, Any] = cell.groups(**more) | {"dev": splits.dev, "unlabeled": splits.unlabeled}
         predictor = fit(cell.task, splits.train, method=cell.method, model=cell.model, **given)
         labelled = [row for row in splits.train if row.label is not None]
         result = _described(
