@@ -320,7 +320,7 @@ def test_the_real_models_sort_tickets_and_flag_a_held_out_label():
     test = task.read(TICKETS / "test.csv")
     known = [label for label in task.labels if label != "praise"]
     predictor = fit(new_task(known), [row for row in rows if row.label in known])
-    results = list(predictor.stream(test))
+    results = list(zip(test, predictor.predict([row.fields for row in test]), strict=True))
     assert np.mean([each.label == row.label for row, each in results if row.label in known]) > 0.85
     flagged = [
         np.mean([each.doubt == "fits none" for row, each in results if (row.label in known) == is_known])

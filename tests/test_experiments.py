@@ -113,7 +113,10 @@ def test_a_result_is_reused_only_if_nothing_changed(tiny, folder, fits, write, m
 
     def own(source, value):
         method = runpy.run_path(str(write("mine.py", source)))["mine"]
-        return runs(small(folder, methods=["mine"]), methods={"mine": partial(method, value)})
+        return runs(
+            small(folder, methods=["mine"], task={"unlabeled": folder / "texts.csv"}),
+            methods={"mine": partial(method, value)},
+        )
 
     source = "def mine(value, job):\n    return job.train_one(*job.one_cloze())\n"
     assert [own(source, 1), own(source, 1), own(source, 2), own(source + "BETA = 2\n", 2)] == [1, 0, 1, 1]

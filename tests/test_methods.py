@@ -102,10 +102,10 @@ def test_ipets_sets_grow_with_their_labels_shares_kept():
 def test_pet_holds_one_model_at_a_time_and_resumes(tiny, tmp_path, monkeypatch):
     step, alive, stop_at = LocalEngine.step, [], [5]
     gc.collect()
-    others = sum(isinstance(each, transformers.BertModel) for each in gc.get_objects())
+    others = sum(type(each) is transformers.BertModel for each in gc.get_objects())
 
     def watched(*arguments):
-        alive.append(sum(isinstance(each, transformers.BertModel) for each in gc.get_objects()) - others)
+        alive.append(sum(type(each) is transformers.BertModel for each in gc.get_objects()) - others)
         if len(alive) in stop_at:
             raise KeyboardInterrupt
         return step(*arguments)

@@ -11,10 +11,10 @@ import torch
 
 import rank_cases
 import tiny as tiny_models
-from flagprompt import ClozeModel, PromptOptions, ScoringOptions, load_run, load_task, zero_shot
+from flagprompt import ClozeModel, PromptOptions, ScoringOptions, load_run, load_task, run_experiment, zero_shot
 from flagprompt.parallel.config import with_buffer_sizes
 from launching import ROOT, deepspeed, run_cases, torchrun
-from samples import OFFICIAL, probabilities
+from samples import OFFICIAL, as_csv, probabilities, reviews
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
 
@@ -75,6 +75,13 @@ SCORING = {
     "score-zero-3": ("glm", {"task": "choice"}, zero(3) | {"batch_size": 2}),
     "score-zero-3-stepwise": ("bert", {"task": "stepwise"}, zero(3) | {"batch_size": 4}),
 }
+FP16_STAGE_3 = {"zero_optimization": {"stage": 3}, "fp16": {"initial_scale_power": 8}}
+GRID = """
+models = [{model}]
+methods = ["zero-shot", "finetune"]
+options = {{ steps = 3, lr = 1e-3, precision = "fp32", model_parallel_size = 2 }}
+tasks = [{{ task = "sst2", train = "few.csv", evaluation = "more.csv" }}]
+"""
 RESUMABLE = {"dev": True, "eval_interval": 2, "save_interval": 3, "resume": True}
 BREAK = {"objective": {"fault": "interrupt", "fault_step": 8}}
 RESUMED = {"zero-1": zero(1), "zero-3": zero(3), "split": SPLIT, "bf16": zero(2) | {"precision": "bf16"}}
@@ -157,6 +164,7 @@ def launch_of_two(case, out, tmp_path_factory):
     cases["large"] = case(
         "train", "bert", "large", batch_size=None, lr=None, steps=None, epochs=2, deepspeed_config=LARGE_BATCHES
     )
+    cases["fp16-zero-3"] = case("train_in_fp16", "glm", "fp16-zero-3", deepspeed_config=FP16_STAGE_3)
     cases["auto"] = case("train", "roberta", "auto", deepspeed_config=ALL_AUTO)
 
     big = tiny_models.build_glm(tmp_path_factory.mktemp("big"), width=512, layers=8)
@@ -173,6 +181,10 @@ def launch_of_two(case, out, tmp_path_factory):
         cases[f"script-{number}"] = case("command", "glm", f"script-{number}", True, words=words, script=script)
     rows = str(out / "qqp.tsv")
     training = ["--method", "finetune", "--task", "qqp", "--train", rows, "--steps", "2", "--out", "{out}", *spread]
+    for name, chosen in {"few": reviews(12), "more": reviews(20)[12:]}.items():
+        (out / f"{name}.csv").write_text(as_csv(chosen))
+    (out / "grid.toml").write_text(GRID.format(model=json.dumps(str(case("command", "glm", "")["folder"]))))
+    cases["experiment"] = case("command", "glm", "grid", words=["experiment", str(out / "grid.toml"), "--out", "{out}"])
     for name, words in {
         "cli-train": ["train", *training],
         "cli-evaluate": ["evaluate", "--run", "{out}", "--data", rows, "--json", *spread[2:]],
@@ -294,6 +306,19 @@ def test_bf16_stays_near_fp32_and_saves_fp32_weights(two, alone, out, name):
     assert_same(two[f"bf16-{name}"], alone("train", "llama", {}), tolerance=0.03)
     weight = load_run(out / f"bf16-{name}", ScoringOptions(precision="fp32")).model.network.lm_head.weight
     assert not weight.bfloat16().float().equal(weight)
+
+
+def test_an_experiment_under_a_launcher(two, out, tmp_path):
+    assert [rank["status"] for rank in two["experiment"]] == [0, 0]
+    alone = out / "alone.toml"
+    alone.write_text((out / "grid.toml").read_text().replace(", model_parallel_size = 2", ""))
+    launched = json.loads((out / "grid/results.json").read_text())
+    assert [row["metrics"] for row in launched] == [row["metrics"] for row in run_experiment(alone, tmp_path)]
+    assert not list(out.glob("grid/**/*.safetensors"))
+
+
+def test_fp16_scores_under_stage_3(two, alone):
+    assert_same(two["fp16-zero-3"], alone("train", "glm", {}), tolerance=0.03)
 
 
 def test_fp16_skips_steps_that_overflow_learns_and_resumes_with_its_scale(two):

@@ -65,10 +65,10 @@ class CollateStrategy:
         if not self.pvp.demonstrations:
             return self(examples)
         pool = DemonstrationPool(self.task, self.pvp, examples)
-        leads = (self._shown(pool.like(self.pvp.demonstrations, without=example)) for example in examples)
-        return self.batch(
-            record for pair in zip(examples, leads, strict=True) for record in self._encode([pair[0]], pair[1])
-        )
+        records: list[Record] = []
+        for example in examples:
+            records += self._encode([example], self._shown(pool.like(self.pvp.demonstrations, without=example)))
+        return self.batch(records)
 
     def encode(self, examples: Sequence[Example]) -> list[Record]:
         chunks = (examples[start : start + _ROWS_AT_ONCE] for start in range(0, len(examples), _ROWS_AT_ONCE))

@@ -99,8 +99,9 @@ class _Grid:
         return list(product(shots or [None], self._experiment.seeds))
 
     def _needed(self, splits: Splits, method: MethodEntry, options: dict[str, Any], shots: int | None) -> Splits:
-        reads_unlabeled = options.get("calibrate") or method.method in ("auto", "pet", "ipet", *self._own_methods)
-        if method.method in ("pet", "ipet") and not splits.unlabeled:
+        use = "may learn" if method.method in self._own_methods else traits_of(method.method).unlabeled
+        reads_unlabeled = options.get("calibrate") or use in ("may learn", "needs")
+        if use == "needs" and not splits.unlabeled:
             raise FlagpromptError("this method needs the task's unlabeled file")
         train, dev = ([], None) if shots == 0 else (splits.train, splits.dev)
         return Splits(train, dev, splits.unlabeled if reads_unlabeled else [], splits.evaluation)

@@ -35,16 +35,15 @@ def run_experiment(
     """`source` is an experiment file, or what one would hold. It may name `methods` of your own."""
     experiment, folder = load_experiment(source)
     cells, out = lay_out(experiment, folder, methods or {}), Path(out)
-    if dry_run:
+
+    def known() -> list[Result]:
         return [_stored(cell, out, keep_weights) or _described(cell, status="to run") for cell in cells]
-    ranks, results = (
-        Ranks.join(ScoringOptions.picked(experiment.options)),
-        [_described(cell, status="to run") for cell in cells],
-    )
+
+    if dry_run:
+        return known()
+    ranks = Ranks.join(ScoringOptions.picked(experiment.options))
     with ranks.main_holds(lambda: locked(out)):
-        results = ranks.on_main(
-            lambda: [_stored(cell, out, keep_weights) or row for cell, row in zip(cells, results, strict=True)]
-        )
+        results = ranks.on_main(known)
         try:
             for number, cell in enumerate(cells):
                 if results[number]["status"] != "done":

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 
-from flagprompt.methods.catalog import check_options
+from flagprompt.errors import FlagpromptError
+from flagprompt.methods.catalog import check_options, traits_of
 from flagprompt.methods.job import Job
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.predictors.base import Predictor
@@ -37,4 +38,6 @@ def fit(
     if not isinstance(method, str):
         return method(job)
     check_options(method, job.task, job.changed_options())
+    if unlabeled and not job.prompt.calibrate and traits_of(method).unlabeled == "calibrates if told":
+        raise FlagpromptError(f"{method} uses unlabeled rows only to calibrate; add --calibrate, or leave them out")
     return import_module(f"{__name__}.{method.replace('-', '_')}").fit(job)

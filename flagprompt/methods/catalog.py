@@ -13,6 +13,8 @@ class Traits(NamedTuple):
     options: frozenset[str]
     patterns: Literal["none", "one", "together"]  # how an experiment hands it a list of them
     kinds: tuple[str, ...] = ("single-label", "multi-label", "regression", "choice")
+    # What it does with unlabeled rows. To calibrate on them, a trained model must be told.
+    unlabeled: Literal["calibrates if told", "calibrates", "may learn", "needs"] = "calibrates if told"
 
 
 _RUN = frozenset({"seed", "save_dir", "overwrite"})
@@ -22,13 +24,15 @@ _PET = _TRAINED - {"calibrate"} | {"repetitions", "weighting", "alpha", "tempera
 _PET |= {"student_steps", "student_lr"}
 
 METHODS = {
-    "auto": Traits(_FROZEN | AutoOptions.names() | {"precision", "device", "batch_size"}, "together"),
-    "zero-shot": Traits(_FROZEN | ScoringOptions.names() | {"demonstrations"}, "one"),
+    "auto": Traits(
+        _FROZEN | AutoOptions.names() | {"precision", "device", "batch_size"}, "together", unlabeled="may learn"
+    ),
+    "zero-shot": Traits(_FROZEN | ScoringOptions.names() | {"demonstrations"}, "one", unlabeled="calibrates"),
     "finetune": Traits(_TRAINED | {"demonstrations"}, "one"),
     "supervised": Traits(_TRAINED - {"pattern", "input_form"}, "none"),
     "adapet": Traits(_TRAINED - {"balance"} | {"mask_ratio"}, "one", ("single-label", "choice")),
-    "pet": Traits(_PET, "together", ("single-label", "regression", "choice")),
-    "ipet": Traits(_PET | {"generations", "growth", "teacher_share"}, "together", ("single-label", "choice")),
+    "pet": Traits(_PET, "together", ("single-label", "regression", "choice"), "needs"),
+    "ipet": Traits(_PET | {"generations", "growth", "teacher_share"}, "together", ("single-label", "choice"), "needs"),
 }
 
 

@@ -69,10 +69,6 @@ class Job:
         """Train one model on the labelled rows."""
         from flagprompt.training import Trainer
 
-        if self.unlabeled and not self.prompt.calibrate:
-            raise FlagpromptError(
-                "this method uses unlabeled rows only to calibrate; add --calibrate, or leave them out"
-            )
         calibration = (self.unlabeled or self.train) if self.prompt.calibrate else ()
         trainer = Trainer(self.options, objective=objective)
         return trainer.train(model, self.train, self.dev, collate_fn=strategy, calibration_dataset=calibration)

@@ -125,7 +125,9 @@ def _distinct(cells: Iterable[Any]) -> list[Label]:
     if "-1" in spellings and keys and all(key.lstrip("+-").isdigit() for key in keys):
         keys.add("-1")
     ordered = sorted(keys, key=lambda key: (0, int(key), key) if key.removeprefix("-").isdecimal() else (1, 0, key))
-    return [min(spellings[key], key=lambda label: (-spellings[key][label], as_text(label))) for key in ordered]
+    return [
+        min(spellings[key], key=lambda label: (-spellings[key][label], as_text(label).swapcase())) for key in ordered
+    ]
 
 
 def _is_fraction(label: Label) -> bool:
