@@ -9,6 +9,13 @@ import numpy as np
 
 from flagprompt import PVP, Choice, Example, Task
 
+TASK = """
+fields = ["text"]
+labels = ["negative", "positive"]
+[[pvps]]
+pattern = "{text} It was {mask}."
+verbalizer = { negative = "terrible", positive = "great" }
+"""
 SINGLE = {"negative": "terrible", "positive": "great"}
 MULTI = {"negative": "very very bad", "positive": "very good"}
 TEXTS = ["the film was good", "bad food.", "It was not a very good film and the food was wet", "okay", "rain, rain"]

@@ -9,15 +9,8 @@ import transformers
 from python_calamine import CalamineWorkbook
 
 from flagprompt import ClozeModel, builtin_tasks, load_task
-from samples import OFFICIAL, as_csv, reviews
+from samples import OFFICIAL, TASK, as_csv, reviews
 
-TASK = """
-fields = ["text"]
-labels = ["negative", "positive"]
-[[pvps]]
-pattern = "{text} It was {mask}."
-verbalizer = { negative = "terrible", positive = "great" }
-"""
 BRIEFLY = ["--method", "finetune", "--steps", 2]
 
 

@@ -13,6 +13,7 @@ import datasets
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import samples
 from flagprompt import FlagpromptError, load_run, load_task, run_experiment
 from flagprompt.experiments import grid, running
 from flagprompt.experiments.definition import load_experiment
@@ -20,16 +21,7 @@ from flagprompt.methods import finetune
 from samples import OFFICIAL, as_csv, reviews
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-TASK = """
-fields = ["text"]
-labels = ["negative", "positive"]
-[[pvps]]
-pattern = "{text} It was {mask}."
-verbalizer = { negative = "terrible", positive = "great" }
-[[pvps]]
-pattern = "{mask}: {text}"
-verbalizer = { negative = "bad", positive = "good" }
-"""
+TASK = samples.TASK + '[[pvps]]\npattern = "{mask}: {text}"\nverbalizer = { negative = "bad", positive = "good" }\n'
 GRID = """
 models = ["model"]
 methods = ["zero-shot", "finetune", { method = "pet", options = { student_steps = 1 } }]

@@ -22,6 +22,10 @@ class Frame(NamedTuple):
     is_named: bool
 
     @property
+    def row_count(self) -> int:
+        return max(map(len, self.columns.values()), default=0)
+
+    @property
     def rows(self) -> list[dict[str, Any]]:
         return [dict(zip(self.columns, cells, strict=True)) for cells in zip(*self.columns.values(), strict=True)]
 
@@ -79,7 +83,7 @@ def text_columns(frame: Frame, files: FileOptions, shape: TaskOptions, has_label
 
 def examples_of(task: Task, frame: Frame, text_column: Sequence[str] = ()) -> list[Example]:
     """The rows' texts, with no labels."""
-    if not frame.rows:
+    if not frame.row_count:
         return []
     if not frame.is_named:
         if len(task.fields) > 1 and len(frame.columns) != len(task.fields):

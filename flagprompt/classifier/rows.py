@@ -28,7 +28,7 @@ class LabelledRows:
     def of(cls, X: Any, y: Any, files: FileOptions, task: Task | None = None) -> "LabelledRows":
         """Without `y`, the labels are a column of `X`."""
         frame, column, names, is_inside = as_frame(X), getattr(y, "name", None), {}, y is None
-        if not frame.rows:
+        if not frame.row_count:
             raise FlagpromptError("there are no rows")
         if is_inside:
             if not frame.is_named:
@@ -38,8 +38,8 @@ class LabelledRows:
             # Hugging Face marks a missing label with -1.
             y = [None if names and cell == -1 else cell for cell in frame.columns[column]]
         targets = Targets.of(y)
-        if len(targets.cells) != len(frame.rows):
-            raise FlagpromptError(f"there are {len(frame.rows)} rows and {len(targets.cells)} labels")
+        if len(targets.cells) != frame.row_count:
+            raise FlagpromptError(f"there are {frame.row_count} rows and {len(targets.cells)} labels")
         return cls(frame, targets, files, column if isinstance(column, str) else None, names, is_inside)
 
     def task(self, shape: TaskOptions) -> Task:

@@ -62,7 +62,7 @@ def with_written_pvps(task: Task, form: InputForm) -> Task:
 def probes(task: Task, form: InputForm) -> list[PVP]:
     """Patterns with no verbalizer. A head learns from the states at their blanks, whatever the labels are called."""
     if task.is_pair:
-        first, second = _slots(task)
+        first, second = text_slots(task)
         questions = ["Does the first text imply the second?", "Do the two texts mean the same?"]
         clozes = [f"{first}? {{mask}}, {second}"]
     else:
@@ -108,7 +108,7 @@ def _pvps(task: Task, form: InputForm, answers: list[str], options: list[str]) -
         pattern = _question(task, form, question + (f" Options: {_literal(', '.join(options))}" if is_listed else ""))
         return [PVP(pattern, verbalizer, "prefix" if is_listed else "mean", list_options=False, source=_SOURCE)]
     if task.is_pair:
-        return [PVP("{} {{sep}} {} Their relation is {{mask}}.".format(*_slots(task)), verbalizer, source=_SOURCE)]
+        return [PVP("{} {{sep}} {} Their relation is {{mask}}.".format(*text_slots(task)), verbalizer, source=_SOURCE)]
     return [PVP(f"{_text(task)} {lead} {{mask}}.", verbalizer, source=_SOURCE) for lead in ("This is about", "It was")]
 
 
@@ -116,18 +116,19 @@ def _question(task: Task, form: InputForm, question: str) -> str:
     titles: Iterable[str] = ["Text"]
     if len(task.fields) > 1:
         titles = ["First text", "Second text"] if task.is_pair else (name.capitalize() for name in task.fields)
-    lines = [f"{title}: {slot}" for title, slot in zip(titles, _slots(task), strict=False)]
+    lines = [f"{title}: {slot}" for title, slot in zip(titles, text_slots(task), strict=False)]
     has_own_turn = form.instruction and not form.left_to_right
     return "\n".join([*lines, question]) + (" {mask}" if has_own_turn else "\nAnswer: {mask}")
 
 
-def _slots(task: Task) -> list[str]:
+def text_slots(task: Task) -> list[str]:
+    """A slot for each field; for a pair, one for the first and one for all the rest."""
     slots = [f"{{{name}}}" for name in task.fields]
     return [slots[0], " ".join(slots[1:])] if task.is_pair else slots
 
 
 def _text(task: Task) -> str:
-    return " ".join(_slots(task))
+    return " ".join(text_slots(task))
 
 
 def _literal(text: str) -> str:

@@ -16,7 +16,7 @@ from flagprompt.hub import POOLING_FILE, fetch
 from flagprompt.models.base import ClozeOutput, Model
 from flagprompt.models.families import find_family
 from flagprompt.models.layout import Shape
-from flagprompt.models.loading import check_files, load_network
+from flagprompt.models.loading import check_files, check_none_missing, load_network
 from flagprompt.models.masked import encoder_inputs
 from flagprompt.models.readout import mean_state
 
@@ -53,8 +53,7 @@ class EncoderModel(Model):
 
     def _load(self) -> nn.Module:
         network, missing = load_network(AutoModel, self.source.folder, self.family.config)
-        if missing := [name for name in missing if "pooler" not in name]:
-            raise FlagpromptError(f"its weights are partial ({len(missing)} tensors are missing, such as {missing[0]})")
+        check_none_missing([name for name in missing if "pooler" not in name])
         self._fit_embeddings(network)
         return network
 

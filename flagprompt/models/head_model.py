@@ -13,7 +13,7 @@ from flagprompt.hub import fetch
 from flagprompt.models.base import ClozeOutput, Model
 from flagprompt.models.families import find_family
 from flagprompt.models.layout import Shape
-from flagprompt.models.loading import check_files, load_network
+from flagprompt.models.loading import check_files, check_none_missing, load_network
 from flagprompt.models.masked import encoder_inputs
 from flagprompt.tasks import Task
 from flagprompt.tasks.examples import as_text
@@ -55,8 +55,7 @@ class HeadModel(Model):
             missing = [
                 name for name in missing if name.startswith(f"{network.base_model_prefix}.") and "pooler" not in name
             ]
-        if missing:
-            raise FlagpromptError(f"its weights are partial ({len(missing)} tensors are missing, such as {missing[0]})")
+        check_none_missing(missing)
         self._fit_embeddings(network)
         return network
 

@@ -85,6 +85,11 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
     return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
 
 
+def check_none_missing(missing: list[str]) -> None:
+    if missing:
+        raise FlagpromptError(f"its weights are partial ({len(missing)} tensors are missing, such as {missing[0]})")
+
+
 def save_network(network: Any, folder: Path) -> None:
     # No network here is wrapped. To check, transformers would import DeepSpeed, which prints to standard output.
     with quietly(), patch("transformers.modeling_utils.unwrap_model", lambda model, *_, **__: model):

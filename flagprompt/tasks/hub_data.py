@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,9 +51,7 @@ def read_hub(task: Task, split: str) -> Table:
             except KeyError as error:
                 raise FlagpromptError(f"row {number} has no {error}") from None
 
-    return Table(
-        f"{task.hub.path} on the hub", [name for row, _ in zip(rows(), [0], strict=False) for name in row.cells], rows
-    )
+    return Table(f"{task.hub.path} on the hub", [name for row in islice(rows(), 1) for name in row.cells], rows)
 
 
 def _multirc(row: _Cells) -> _Cells:

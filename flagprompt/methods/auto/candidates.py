@@ -10,7 +10,7 @@ from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.auto.languages import other_languages
 from flagprompt.methods.job import Job
-from flagprompt.methods.prompts import label_texts, probes, written_pvps
+from flagprompt.methods.prompts import label_texts, probes, text_slots, written_pvps
 from flagprompt.models import ClozeModel, EncoderModel, Model
 from flagprompt.predictors.headed import View
 from flagprompt.predictors.single import ModelPredictor
@@ -108,8 +108,7 @@ def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
     model, task = EncoderModel.from_pretrained(name), job.task
     # E5's models were trained with this in front of every text.
     prefix = "query: " if re.search(r"\be5\b", str(name).rstrip("/").rpartition("/")[2], re.IGNORECASE) else ""
-    slots = [f"{{{field}}}" for field in task.fields]
-    texts = [slots[0], " ".join(slots[1:])] if task.is_pair else [" ".join(slots)]
+    texts = text_slots(task) if task.is_pair else [" ".join(text_slots(task))]
     limit = min(filter(None, [job.prompt.max_length, model.tokenizer.limit]), default=None)
     strategies = [head_strategy(task, model.tokenizer, limit, PVP(f"{prefix}{text}{{mask}}")) for text in texts]
     return Candidate([_part(job, model, strategy) for strategy in strategies], is_required)
