@@ -1,17 +1,21 @@
 """What the benchmarks share."""
 
 import argparse
+import json
 import logging
 import platform
 import re
 import subprocess
 import sys
 import time
+from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import torch
 import transformers
 
+from flagprompt.models.activations import layers_of
 from flagprompt.models.hardware import has_bf16
 
 
@@ -64,6 +68,62 @@ class StepClock(logging.Handler):
         if record.getMessage().startswith("step "):
             self.times.append(time.time())
             self.on_step()
+
+
+def in_own_process(python, script, *words):
+    """What a script prints last, as JSON."""
+    command = [python, Path(__file__).with_name(script), *map(str, words)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+
+
+@cache
+def product_rate(precision):
+    """FLOP a second of one large matrix product, by the fastest of torch's ways."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    inputs, weight = torch.randn(2048, 768, dtype=dtype), torch.randn(3072, 768, dtype=dtype)
+    ways = [
+        lambda: torch.nn.functional.linear(inputs, weight),
+        lambda: torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], ""),
+    ]
+    if precision == "int8":
+        rounded, packed = inputs.to(torch.uint8), torch.ops.onednn.qlinear_prepack(weight.to(torch.int8), None)
+        rest = (torch.ones(3072), torch.zeros(3072, dtype=torch.long), None, 1.0, 0, torch.float32, "none", [], "")
+        ways = [lambda: torch.ops.onednn.qlinear_pointwise(rounded, 1.0, 0, packed, *rest)]
+    return 2 * 2048 * 768 * 3072 / min(seconds(way, repeats=10) for way in ways)
+
+
+def share_of_limit(predictor, rows, taken, passes=1):
+    """The limit is the layers' matrix products for the real tokens, at the rate of one large product."""
+    least = 0
+    for part in predictor.parts:
+        layers = [each for layer in layers_of(part.model.network) for each in layer.named_parameters(_side(layer))]
+        sizes = Counter()
+        for name, weight in layers:
+            is_answers = name.startswith("decoder") and not re.search(r"EncDecAttention\.[kv]", name)
+            sizes[is_answers] += weight.numel() if weight.dim() == 2 else 0
+        for record in part.strategy(rows).records:
+            context, fed = len(record.before) + len(record.after), {answer[:-1] for answer in record.answers}
+            if part.model.family.name == "masked":
+                tokens = sum(context + length for length in set(map(len, record.answers)))
+            elif part.model.family.name == "causal":
+                tokens = len(record.before) + sum(len(answer) + len(record.after) - 1 for answer in record.answers)
+            else:
+                tokens = context
+            flop = 2 * (tokens * sizes[False] + (1 + sum(map(len, fed))) * sizes[True])
+            least += passes * flop / product_rate(part.model.hardware.precision)
+    return least / taken
+
+
+def _side(layer):
+    return "decoder" if getattr(layer, "is_decoder", False) and hasattr(layer, "layer") else "encoder"
+
+
+def judged(name, value, least=None, most=None, form="{:.2f}x", needs_bf16=False):
+    """Report a figure against its target. Some targets take for granted a processor with bf16."""
+    target = f"at least {form.format(least)}" if most is None else f"at most {form.format(most)}"
+    is_met = value >= least if most is None else value <= most
+    is_judged = is_met or not needs_bf16 or has_bf16(torch.device("cpu"))
+    report(name, form.format(value), target + " with bf16" * needs_bf16, is_met if is_judged else None)
 
 
 def report(name, value, target=None, is_met=None):

@@ -1,7 +1,11 @@
 """The plain transformers loops that flagprompt is timed against."""
 
+import tempfile
+
 import torch
 import transformers
+
+from flagprompt.models.hardware import has_bf16
 
 
 class PetStyle:
@@ -38,13 +42,13 @@ class PetStyle:
 
 
 class Careful(PetStyle):
-    """The same in bf16, sorted by length, and padded only to each batch's longest row."""
+    """The same in bf16 where there is that, sorted by length, and padded only to each batch's longest row."""
 
     def pad(self, rows):
         return self.tokenizer.pad({"input_ids": rows}, return_tensors="pt")
 
     def scores(self, indices):
-        with torch.autocast(self.device, torch.bfloat16):
+        with torch.autocast(self.device, torch.bfloat16, has_bf16(torch.device(self.device))):
             return super().scores(indices)
 
     def score(self, indices):
@@ -52,3 +56,20 @@ class Careful(PetStyle):
 
     def step(self, indices):
         super().step(sorted(indices, key=lambda index: len(self.rows[index])))
+
+
+def trainer_seconds(folder, records, **settings):
+    """One pass of transformers' Trainer over the rows, with dynamic padding and a label at the mask."""
+    loop = PetStyle(folder, records)
+    answers = [loop.answers[index] for index in loop.targets.argmax(1)]
+    rows = [
+        {"input_ids": ids, "labels": [answer if token == loop.tokenizer.mask_token_id else -100 for token in ids]}
+        for ids, answer in zip(loop.rows, answers, strict=True)
+    ]
+    with tempfile.TemporaryDirectory() as out:
+        quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        arguments = transformers.TrainingArguments(out, num_train_epochs=1, **quiet, **settings)
+        padding = transformers.DataCollatorForTokenClassification(loop.tokenizer)
+        trainer = transformers.Trainer(loop.network, arguments, padding, rows)
+        trainer.remove_callback(transformers.PrinterCallback)
+        return trainer.train().metrics["train_runtime"]

@@ -6,6 +6,8 @@ from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
 
+_MOST_CHARACTERS = 200
+
 
 class FlagpromptError(ValueError):
     """Something that the user can mend. The command line prints the message with no traceback."""
@@ -21,16 +23,21 @@ def located(place: object) -> Iterator[None]:
 
 
 def listing(items: Iterable[object], most: int = 30) -> str:
-    names = [str(item) for item in items]
+    names = [_brief(item) for item in items]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> FlagpromptError:
-    names = [str(item) for item in known]
-    close = get_close_matches(str(name), names, n=1)
+    names, name = [_brief(item) for item in known], _brief(name) if isinstance(name, str) else name
+    close = get_close_matches(_brief(name), names, n=1)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
-    return FlagpromptError(f"unknown {what} {name!r}{hint}; expected one of: {listing(names)}")
+    return FlagpromptError(f"unknown {what} {_brief(repr(name))}{hint}; expected one of: {listing(names)}")
+
+
+def _brief(item: object) -> str:
+    text = str(item)
+    return text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."
 
 
 def first_line(error: BaseException) -> str:

@@ -58,8 +58,11 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             if not name.endswith(".json"):
                 return [folder / name]
-            shards = json.loads((folder / name).read_bytes())["weight_map"].values()
-            return [folder / shard for shard in sorted(set(shards))]
+            try:
+                shards = json.loads((folder / name).read_bytes())["weight_map"].values()
+                return [folder / shard for shard in sorted(set(shards))]
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise FlagpromptError(f"its {name} is damaged") from None
     return []
 
 

@@ -10,7 +10,7 @@ from flagprompt.errors import FlagpromptError, unknown
 
 DEFAULT_MODEL = "FacebookAI/roberta-base"
 
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 PeftName = Literal["lora", "ia3", "p-tuning"]
 FormName = Literal["auto", "cloze", "instruction"]
 
@@ -151,7 +151,7 @@ class MethodOptions(Options):
 class ScoringOptions(Options):
     """How the model is run."""
 
-    precision: Precision = option("auto", "auto is bf16 where the hardware has it, else fp32.")
+    precision: Precision = option("auto", "auto is bf16 where the hardware has it, else fp32. int8 only scores.")
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto is CUDA where there is one.")
     batch_size: int | None = option(None, "Most rows in a batch. Default: set by their lengths.", least=1)
     model_parallel_size: int | None = option(None, "Ranks that share one copy of the model. Default: 1.", least=1)

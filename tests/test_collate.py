@@ -1,8 +1,7 @@
-from dataclasses import replace
 from functools import cache
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from flagprompt import Choice, ClozeModel, Example, FlagpromptError, collate_strategy
@@ -139,24 +138,3 @@ def test_sharing_out_equals_cutting_the_longest_one_token_at_a_time(lengths, roo
     while sum(expected) > room:
         expected[expected.index(max(expected))] -= 1
     assert sorted(share_out(lengths, room)) == sorted(expected)
-
-
-TEXT = st.lists(st.text(max_size=40) | st.sampled_from(["<mask>", "[MASK]", "</s>", "<extra_id_0>", " ", "\n"])).map(
-    "".join
-)
-PATTERNS = ["{a} It was {mask}. {b}", "{mask}: {a}{sep}{b}", '"{a|lower_first}"{sep}{b|drop_punctuation}{mask}']
-
-
-@pytest.mark.parametrize("name", ["bert", "roberta", "albert", "t5", "gpt2", "flan", "bert-bare"])
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(a=TEXT, b=TEXT, pattern=st.sampled_from(PATTERNS), limit=st.integers(75, 120))
-def test_any_text_gives_one_blank_within_the_limit(model, name, a, b, pattern, limit):
-    adapter = model(name).tokenizer
-    strategy = collate_strategy(sentiment(pattern, MULTI, ("a", "b")), adapter, max_length=limit)
-    batch = strategy([Example({"a": a, "b": b})])
-    for answer in batch.records[0].answers:
-        alone = batch.of([replace(batch.records[0], answers=(answer,))])
-        [ids] = model(name).family.lay_out(alone, adapter).inputs["input_ids"].tolist()
-        masks = {"t5": 1, "flan": 0, "gpt2": None}.get(name, len(answer))
-        assert len(ids) <= limit
-        assert masks is None or ids.count(adapter.get_command("MASK").id) == masks

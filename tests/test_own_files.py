@@ -7,6 +7,7 @@ from itertools import cycle, islice
 
 import pandas
 import pytest
+import xlsxwriter
 
 from flagprompt import FileOptions, FlagpromptError, TaskOptions, read_labelled
 from samples import sentiment
@@ -204,3 +205,14 @@ def test_show_says_how_a_file_was_read(cli, write):
     assert "labels: billing 3, bug 3" in out
     assert TEXTS[2] in out
     assert "labels: none were read (no column" in cli("show", "--data", write("a.txt", "\n".join(TEXTS))).out
+
+
+def test_a_label_that_is_merged_over_its_rows_is_each_ones(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "merged.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.merge_range("A1:B1", "Our tickets")
+        sheet.write_row("A2", ["text", "label"])
+        sheet.write_column("A3", ["charged twice", "wrong invoice", "it crashes", "not yet sorted"])
+        sheet.merge_range("B3:B4", "billing")
+        sheet.write("B5", "bug")
+    assert [row.label for row in read_labelled(tmp_path / "merged.xlsx")[1]] == ["billing", "billing", "bug", None]

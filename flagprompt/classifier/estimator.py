@@ -115,13 +115,13 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The share of the labelled rows that get exactly their labels. One that `fit` never saw counts as missed."""
-        predictions = self.predictions(X)
+        check_is_fitted(self)
         task, right, weights = self.predictor_.task, [], []
-        cells = LabelledRows.of(X, y, self._options(FileOptions), task).targets.cells
-        parse = task.parse_label_set if task.kind == "multi-label" else task.parse_label
+        data = LabelledRows.of(X, y, self._options(FileOptions), task)
+        predictions, cells = self.predictions(data.frame), data.targets.cells
         for index, (prediction, cell) in enumerate(zip(predictions, cells, strict=True)):
             try:
-                label: Any = parse(cell)
+                label: Any = task.parse_cell(cell)
             except FlagpromptError:
                 label = cell
             if label is not None:

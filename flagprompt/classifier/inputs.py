@@ -53,6 +53,8 @@ def as_list(values: Any) -> list[Any]:
 
 
 def as_frame(data: Any) -> Frame:
+    if isinstance(data, Frame):
+        return data
     if isinstance(data, Mapping):
         return Frame({str(name): as_list(cells) for name, cells in data.items()}, True)
     names = list(getattr(data, "column_names", getattr(data, "columns", [])))

@@ -51,18 +51,14 @@ class LabelledRows:
         return with_columns(task, texts if self.frame.is_named else [], [self.column] if self.column else [])
 
     def examples(self, task: Task) -> list[Example]:
-        parse = task.parse_label_set if task.kind == "multi-label" else task.parse_label
         rows = zip(examples_of(task, self.frame, self.files.text_column), self.targets.cells, strict=True)
-        return [replace(row, label=parse(cell)) for row, cell in rows]
+        return [replace(row, label=task.parse_cell(cell)) for row, cell in rows]
 
 
 def _label_column(frame: Frame, files: FileOptions, task: Task | None) -> str:
     if files.label_column:
         return given_columns([files.label_column], frame.table, "label")[0]
-    ways = [] if task is None else [*task.columns.get(task.label, []), task.label]
-    known = [name for way in ways for name in ([way] if isinstance(way, str) else way) if name in frame.columns]
-    return (
-        known[0]
-        if known
-        else label_column([name for name in frame.columns if name not in files.text_column], frame.rows)
-    )
+    ways = [] if task is None else task.ways_to_hold(task.label)
+    for name in (name for way in ways for name in way if name in frame.columns):
+        return name
+    return label_column([name for name in frame.columns if name not in files.text_column], frame.rows)

@@ -1,5 +1,6 @@
 """Thin commands over the Python interface. Each imports torch only once it needs it."""
 
+import gc
 import io
 import os
 import sys
@@ -37,6 +38,7 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    gc.set_threshold(100_000)  # at the usual 700, collecting takes a sixth of the time that torch takes to import
     launch = current_launch()
     try:
         with redirect_stdout(sys.stdout if is_main_rank() else io.StringIO()):

@@ -7,11 +7,10 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import DataFile, LabelNames, ModelName, RunFolder, TaskName, UnlabeledFile
 from flagprompt.cli.printing import print_analysis
 from flagprompt.cli.requests import Request
 from flagprompt.launch import is_main_rank
-from flagprompt.options import AutoOptions, DoubtOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.options import DoubtOptions
 from flagprompt.reporting import counted, log
 from flagprompt.tasks import Dataset
 from flagprompt.tasks.examples import labelled_rows
@@ -20,23 +19,13 @@ from flagprompt.tasks.reading import FileRows
 
 def evaluate(
     *,
-    data: DataFile,
-    run: RunFolder = None,
-    labels: LabelNames = None,
-    task_name: TaskName = None,
-    model: ModelName = None,
-    unlabeled: UnlabeledFile = None,
+    request: Request,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     confusion: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the confusion matrix as .png, .svg or .pdf.")
     ] = None,
     mistakes: Annotated[int, typer.Option(min=0, help="How many of the most confident mistakes to list.")] = 5,
-    files: FileOptions,
     doubt: DoubtOptions,
-    shape: TaskOptions,
-    auto: AutoOptions,
-    prompt: PromptOptions,
-    options: ScoringOptions,
 ) -> None:
     """Score a run, or a model with no training, on labelled rows."""
     from flagprompt.predictors.analysis import analyse, check_picture, draw_confusion
@@ -48,7 +37,6 @@ def evaluate(
         labelled_rows(examples)
         return examples
 
-    request = Request(data, run, files, options, task_name, labels, model, unlabeled, shape, prompt, auto)
     examples, predictor = request.open(read, with_labels=True)
     predictor.doubt = doubt
     labelled = labelled_rows(examples)

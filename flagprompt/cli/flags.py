@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import Field, fields
+from dataclasses import Field, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
 
 from flagprompt.options import DEFAULT_MODEL, Options
+
+T = TypeVar("T")
 
 TaskName = Annotated[str | None, typer.Option("--task", metavar="TASK", help="A built-in task's name, or a TOML file.")]
 ModelName = Annotated[
@@ -31,31 +33,32 @@ LabelNames = Annotated[
 ]
 
 
-def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command one flag for each field of its parameters that are option classes."""
+def with_option_groups(command: Callable[..., T]) -> Callable[..., T]:
+    """Where a command takes a dataclass, give it a flag for each of the fields instead."""
     own = inspect.signature(command, eval_str=True).parameters.values()
-    groups = {
-        parameter.name: parameter.annotation
-        for parameter in own
-        if isinstance(parameter.annotation, type) and issubclass(parameter.annotation, Options)
-    }
-    flags = {
-        name: [spec for spec in fields(group) if spec.metadata.get("flag") is not False]
-        for name, group in groups.items()
-    }
+    groups = {parameter.name: _builder(parameter.annotation) for parameter in own if is_dataclass(parameter.annotation)}
+    flags = {name: inspect.signature(build).parameters for name, build in groups.items()}
 
-    @wraps(command)
-    def run(**values: Any) -> None:
-        for name, group in groups.items():
-            given = {spec.name: values.pop(spec.name) for spec in flags[name]}
-            values[name] = group(**{key: value for key, value in given.items() if value is not None})
-        command(**values)
+    @wraps(command, updated=())
+    def run(**values: Any) -> T:
+        for name, build in groups.items():
+            values[name] = build(**{flag: values.pop(flag) for flag in flags[name]})
+        return command(**values)
 
-    parameters = [parameter for parameter in own if parameter.name not in groups]
-    parameters += [_flag(spec) for specs in flags.values() for spec in specs]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    return _taking(run, [each for one in own for each in (flags[one.name].values() if one.name in groups else [one])])
+
+
+def _builder(group: Any) -> Callable[..., Any]:
+    if not issubclass(group, Options):
+        return with_option_groups(group)
+    flags = [_flag(spec) for spec in fields(group) if spec.metadata.get("flag") is not False]
+    return _taking(lambda **values: group.picked(values), flags)
+
+
+def _taking(function: Callable[..., T], parameters: list[inspect.Parameter]) -> Callable[..., T]:
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return function
 
 
 def _flag(spec: Field[Any]) -> inspect.Parameter:

@@ -9,16 +9,23 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import DataFile, LabelNames, ModelName, RunFolder, TaskName, UnlabeledFile
+from flagprompt.cli.flags import DataFile
 from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.launch import is_main_rank
-from flagprompt.options import AutoOptions, DoubtOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.options import DoubtOptions, FileOptions, ScoringOptions
 from flagprompt.reporting import counted, log
-from flagprompt.storage import atomic
 from flagprompt.tasks.reading import FileRows
 from flagprompt.tasks.submissions import SUFFIXES, Benchmark, submission_lines
-from flagprompt.tasks.writing import Result, check_destination, json_lines, table, write_predictions, write_separated
+from flagprompt.tasks.writing import (
+    Result,
+    check_destination,
+    json_lines,
+    table,
+    write_lines,
+    write_predictions,
+    write_separated,
+)
 
 OutFile = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help=".csv, .tsv, .xlsx or .jsonl. Default: standard output.")
@@ -27,50 +34,33 @@ OutFile = Annotated[
 
 def predict(
     *,
-    data: DataFile,
-    run: RunFolder = None,
-    labels: LabelNames = None,
-    task_name: TaskName = None,
-    model: ModelName = None,
-    unlabeled: UnlabeledFile = None,
+    request: Request,
     out: OutFile = None,
     submission: Annotated[Benchmark | None, typer.Option(help="Write that leaderboard's format.")] = None,
-    files: FileOptions,
     doubt: DoubtOptions,
-    shape: TaskOptions,
-    auto: AutoOptions,
-    prompt: PromptOptions,
-    options: ScoringOptions,
 ) -> None:
     """Predict a label for each row, in the file's order."""
     if out is not None:
-        check_destination(out, data)
+        check_destination(out, request.data)
     if submission and (doubt.abstain or (out and out.suffix.lower() != SUFFIXES[submission])):
         raise FlagpromptError(f"a {submission} submission is a {SUFFIXES[submission]} file, with a label for every row")
-    request = Request(data, run, files, options, task_name, labels, model, unlabeled, shape, prompt, auto)
     rows, predictor = request.open(FileRows.check, with_labels=False)
     predictor.doubt = doubt
     doubts: Counter[str | None] = Counter()
-    results = _counting(predictor.stream(rows), doubts)
+    results = _counting(predictor.stream(rows, eager=out is None), doubts)
+    lines = submission_lines(submission, predictor.task, results) if submission else json_lines(results, doubt.abstain)
     if not is_main_rank():
         deque(results, maxlen=0)  # this rank does its share, and rank 0 writes
-    elif submission is not None:
-        _write_lines(submission_lines(submission, predictor.task, results), out)
     elif out is None:
-        sys.stdout.writelines(json_lines(results, doubt.abstain))
+        for line in lines:
+            print(line, end="", flush=True)
     else:
-        write_predictions(out, rows.cell_names, results, doubt.abstain)
+        if submission:
+            write_lines(out, lines)
+        else:
+            write_predictions(out, rows.cell_names, results, doubt.abstain)
         flagged = listing(f"{count:,} {flag!r}" for flag, count in doubts.items() if flag)
         log.info("wrote %s to %s%s", counted(len(rows), "prediction"), out, flagged and f"; flagged {flagged}")
-
-
-def _write_lines(lines: Iterable[str], out: Path | None) -> None:
-    if out is None:
-        sys.stdout.writelines(lines)
-        return
-    with atomic(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(lines)
-    log.info("wrote %s", out)
 
 
 def _counting(results: Iterable[Result], doubts: Counter[str | None]) -> Iterator[Result]:
@@ -95,7 +85,8 @@ def suggest(
     """List the rows that are most worth labelling next."""
     if out is not None:
         check_destination(out, data, as_table=True)
-    rows, predictor = Request(data, run, files, options).open(FileRows.check, with_labels=True)
+    request = Request(data=data, run=run, files=files, options=options)
+    rows, predictor = request.open(FileRows.check, with_labels=True)
 
     from flagprompt.predictors.suggesting import rows_to_label
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from flagprompt.cli.flags import DataFile, LabelNames, ModelName, RunFolder, TaskName, UnlabeledFile
 from flagprompt.cli.printing import label_counts
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.options import DEFAULT_MODEL, AutoOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
@@ -39,19 +40,21 @@ def read_training(path: Path, task_name: str | None, files: FileOptions, shape: 
     return task, rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    data: Path
-    run: Path | None
+    """The flags of a command that scores a file."""
+
+    data: DataFile
+    run: RunFolder = None
+    labels: LabelNames = None
+    task_name: TaskName = None
+    model: ModelName = None
+    unlabeled: UnlabeledFile = None
     files: FileOptions
-    options: ScoringOptions
-    task_name: str | None = None
-    labels: str | None = None
-    model: str | None = None
-    unlabeled: Path | None = None
     shape: TaskOptions = TaskOptions()  # noqa: RUF009
-    prompt: PromptOptions = PromptOptions()  # noqa: RUF009
     auto: AutoOptions = AutoOptions()  # noqa: RUF009
+    prompt: PromptOptions = PromptOptions()  # noqa: RUF009
+    options: ScoringOptions
 
     def open(self, read: Callable[[FileRows], Rows], with_labels: bool) -> tuple[Rows, Predictor]:
         """`read` goes through the file before any weights load, so that a fault in it costs no wait."""

@@ -2,18 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from dataclasses import replace
+from itertools import chain
 from typing import ClassVar, Self
 
 from flagprompt.cloze.demonstrations import DemonstrationPool, encode_solved
 from flagprompt.cloze.filling import Filled, fill
 from flagprompt.cloze.records import Answer, Batch, Record
+from flagprompt.cloze.template import Template
 from flagprompt.cloze.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
 from flagprompt.errors import FlagpromptError, listing, located
+from flagprompt.memory import without_collection
 from flagprompt.reporting import counted
 from flagprompt.tasks import PVP, Example, Task
-from flagprompt.tasks.examples import as_text
+from flagprompt.tasks.examples import as_text, check_choices
 from flagprompt.tasks.pattern import parse_pattern
 from flagprompt.tasks.pvp import Demonstration
 
@@ -45,6 +50,7 @@ class CollateStrategy:
         self._answer_labels = tuple(label for label, phrases in enumerate(answers) for _ in phrases)
         self._longest_answer = max(map(len, self._answers), default=0)
         self._options = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
+        self._template = Template(self._parts, self._options if pvp.list_options else [], tokenizer)
         self.scores_what_follows = _scores_what_follows(task, pvp, tokenizer)
         self._lead = self._shown(pvp.demonstrations)
 
@@ -58,7 +64,8 @@ class CollateStrategy:
         return self.batch(self.encode(examples))
 
     def batch(self, records: Iterable[Record]) -> Batch:
-        return Batch(tuple(records), self.pvp, self.task.kind, self.single_token)
+        shared = max(len(self.tokenizer.frame.opening) + len(self._lead) - 1, 0)
+        return Batch(tuple(records), self.pvp, self.task.kind, self.single_token, shared)
 
     def for_training(self, examples: Sequence[Example]) -> Batch:
         """Each row gets demonstrations of its own, drawn from the others, so that it never sees its own answer."""
@@ -68,11 +75,17 @@ class CollateStrategy:
         records: list[Record] = []
         for example in examples:
             records += self._encode([example], self._shown(pool.like(self.pvp.demonstrations, without=example)))
-        return self.batch(records)
+        return replace(self.batch(records), shared=0)
 
     def encode(self, examples: Sequence[Example]) -> list[Record]:
-        chunks = (examples[start : start + _ROWS_AT_ONCE] for start in range(0, len(examples), _ROWS_AT_ONCE))
-        return [record for chunk in chunks for record in self._encode(chunk, self._lead)]
+        def encode_from(start: int) -> list[Record]:
+            return self._encode(examples[start : start + _ROWS_AT_ONCE], self._lead)
+
+        if len(examples) <= _ROWS_AT_ONCE:
+            return encode_from(0)
+        # While the tokenizer has one chunk, on all cores, Python prepares the next.
+        with without_collection(), ThreadPoolExecutor(2) as pool:
+            return list(chain.from_iterable(pool.map(encode_from, range(0, len(examples), _ROWS_AT_ONCE))))
 
     def _shown(self, demonstrations: Sequence[Demonstration]) -> list[int]:
         """Their tokens. Each may take as much of the length as the input itself is sure of."""
@@ -86,33 +99,34 @@ class CollateStrategy:
                 for token in encode_solved(self.tokenizer, self._parts, each, limit, is_choice)
             ]
 
-    def _listed(self, example: Example) -> list[str]:
+    def _fill(self, example: Example) -> Filled:
         # Sorted, since a choice's place in the list must not give it away.
-        return (self._options or sorted(choice.text for choice in example.choices)) if self.pvp.list_options else []
+        listed = (self._options or sorted(choice.text for choice in example.choices)) if self.pvp.list_options else []
+        return fill(self._parts, example, listed, self.tokenizer)
 
-    def _encode(self, examples: Sequence[Example], lead: list[int]) -> Iterable[Record]:
-        tokenizer, room, start = self.tokenizer, self.max_length - len(lead), len(self.tokenizer.frame.opening)
-        rows = [fill(self._parts, example, self._listed(example), tokenizer) for example in examples]
-        choices = [
-            (choice.text, row.lead) for example, row in zip(examples, rows, strict=True) for choice in example.choices
-        ]
-        choice_ids = iter(_encode_answers(tokenizer, choices))
-        for example, row, encoded in zip(examples, rows, encode_whole(tokenizer, rows, room), strict=True):
-            with located(example.place or "an example"):
-                outcomes = self.task.outcomes_of(example)
-                answers, labels, width = self._answers, self._answer_labels, self._longest_answer
-                if self.task.kind == "choice":
-                    answers = tuple(next(choice_ids) for _ in example.choices)
-                    _check_choices(tokenizer, example, answers)
-                    labels = tuple(outcomes.index(choice.label) for choice in example.choices)
-                    width = max(map(len, answers))
-                if tokenizer.form.blank_width is not None:
-                    width = tokenizer.form.blank_width
-                if encoded is None or encoded.length + width > room:
-                    encoded = encode_cut(tokenizer, row, room, width)
-                target = self.task.target(example)
-            before = encoded.before[:start] + lead + encoded.before[start:] if lead else encoded.before
-            yield Record(before, encoded.after, answers, labels, len(outcomes), target, encoded.cut)
+    def _encode(self, examples: Sequence[Example], lead: list[int]) -> list[Record]:
+        tokenizer, task, template = self.tokenizer, self.task, self._template
+        room, start = self.max_length - len(lead), len(tokenizer.frame.opening)
+        rows = [template.texts(example) or self._fill(example).texts for example in examples]
+        answers, labels, width, count = self._answers, self._answer_labels, self._longest_answer, len(task.outcomes)
+        records = []
+        for example, encoded in zip(examples, encode_whole(tokenizer, rows, template.blank, room), strict=True):
+            try:
+                if task.kind == "choice":
+                    answers = _encode_choices(tokenizer, example, self._fill(example).lead)
+                    outcomes = {label: index for index, label in enumerate(task.outcomes_of(example))}
+                    labels = tuple(outcomes[choice.label] for choice in example.choices)
+                    width, count = max(map(len, answers)), len(outcomes)
+                blank_width = width if tokenizer.form.blank_width is None else tokenizer.form.blank_width
+                if encoded is None or encoded.length + blank_width > room:
+                    encoded = encode_cut(tokenizer, self._fill(example), room, blank_width)
+                target = task.target(example)
+            except FlagpromptError as error:
+                raise FlagpromptError(f"{example.place or 'an example'}: {error}") from None
+            before, after, cut = encoded
+            before = before[:start] + lead + before[start:] if lead else before
+            records.append(Record(before, after, answers, labels, count, target, cut))
+        return records
 
 
 class SingleTokenStrategy(CollateStrategy):
@@ -190,15 +204,15 @@ def _stand_in(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> Filled:
     return fill(parse_pattern(pvp.pattern, task.fields), Example(dict.fromkeys(task.fields, "x")), [], tokenizer)
 
 
-def _encode_answers(tokenizer: TokenizerAdapter, answers: Sequence[tuple[str, str | None]]) -> list[Answer]:
-    """Each answer comes with its lead, and is tokenized as it stands in the filled-in sentence."""
-    texts = [(lead or "") + text for text, lead in answers]
-    return [tuple(ids) for ids in tokenizer.encode(texts, [lead is not None for _, lead in answers])]
+def _encode_answers(tokenizer: TokenizerAdapter, answers: Sequence[str], lead: str | None) -> list[Answer]:
+    """Each is tokenized as it stands in the filled-in sentence."""
+    texts = [(lead or "") + text for text in answers]
+    return [tuple(ids) for ids in tokenizer.encode(texts, [lead is not None] * len(texts))]
 
 
 def _encode_verbalizer(task: Task, pvp: PVP, tokenizer: TokenizerAdapter, lead: str | None) -> list[list[Answer]]:
     by_label = pvp.phrases(task.outcomes)
-    encoded = iter(_encode_answers(tokenizer, [(phrase, lead) for phrases in by_label for phrase in phrases]))
+    encoded = iter(_encode_answers(tokenizer, [phrase for phrases in by_label for phrase in phrases], lead))
     owners: dict[Answer, str] = {}
     answers = []
     for label, phrases in zip(map(as_text, task.outcomes), by_label, strict=True):
@@ -218,10 +232,10 @@ def _encode_verbalizer(task: Task, pvp: PVP, tokenizer: TokenizerAdapter, lead: 
     return answers
 
 
-def _check_choices(tokenizer: TokenizerAdapter, example: Example, answers: Sequence[Answer]) -> None:
+def _encode_choices(tokenizer: TokenizerAdapter, example: Example, lead: str | None) -> tuple[Answer, ...]:
     """Real entity lists hold the odd twin or rare letter, so only a row that can't be decided at all is refused."""
-    if not answers:
-        raise FlagpromptError("the row has no answers to choose from")
+    check_choices(example.choices)
+    answers = _encode_answers(tokenizer, [choice.text for choice in example.choices], lead)
     unknown_id = tokenizer.vocabulary.own.get("UNK")
     for choice, answer in zip(example.choices, answers, strict=True):
         if not answer or (
@@ -231,3 +245,4 @@ def _check_choices(tokenizer: TokenizerAdapter, example: Example, answers: Seque
     texts = dict.fromkeys(choice.text for choice in example.choices)
     if len(set(answers)) == 1 and len(texts) > 1:
         raise FlagpromptError(f"the answers {listing(map(repr, texts))} all get the same tokens")
+    return tuple(answers)

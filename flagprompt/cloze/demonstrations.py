@@ -66,7 +66,7 @@ def encode_solved(
     answer, gap = tokenizer.encode([(lead or "") + solved.answer, "\n\n"], [lead is not None, True])
     gap = frame.separator if tokenizer.form.has_segments else gap
     limit += len(frame.opening) + len(frame.closing) - len(gap)
-    [encoded] = encode_whole(tokenizer, [row], limit)
+    [encoded] = encode_whole(tokenizer, [row.texts], len(row.before), limit)
     if encoded is None or encoded.length + len(answer) > limit:
         encoded = encode_cut(tokenizer, row, limit, len(answer))
     before, after = encoded.before[len(frame.opening) :], encoded.after

@@ -26,6 +26,10 @@ class Filled(NamedTuple):
     after: list[Segment]
     lead: str | None  # the space, or none, that comes with the answer; None if the answer opens a text
 
+    @property
+    def texts(self) -> list[str]:
+        return [text_of(segment) for segment in self.before + self.after]
+
 
 def text_of(segment: Segment) -> str:
     return "".join(piece.text for piece in segment)
@@ -42,7 +46,10 @@ def fill(parts: Sequence[Part], example: Example, options: Sequence[str], tokeni
     for segment in [*before[:-1], *after]:
         _strip_end(segment)
 
+    # A field counts even if it holds only marks, such as a smiley.
+    has_text_after = any(isinstance(part, Field) and example.fields[part.name].strip() for part in parts[blank:])
     ends_with_blank = len(after) == 1 and is_punctuation(text_of(after[0]))
+    ends_with_blank &= bool(example.choices) or not has_text_after
     if form.instruction:
         return _as_instruction(before[0], [] if ends_with_blank else after[0], options, tokenizer)
     if form.left_to_right and ends_with_blank:

@@ -38,6 +38,7 @@ class Batch:
     pvp: PVP
     kind: str  # the task's
     single_token: bool  # every record has the same answers, of one token each
+    shared: int = 0  # how many tokens all records are sure to begin with, short of the last before a blank
     seed: int = 0  # the training step's, for an objective that draws at random
 
     def __len__(self) -> int:
@@ -75,7 +76,13 @@ def padded(rows: Iterable[Iterable[float]], filler: float, device: torch.device 
 
     lists = [list(row) for row in rows]
     width = max(map(len, lists))
-    return torch.tensor([row + [filler] * (width - len(row)) for row in lists], device=device)
+    tensor = torch.tensor([row + [filler] * (width - len(row)) for row in lists])
+    return tensor if device is None else sent(tensor, device)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy would first wait for all that the GPU has been given. Only CUDA's other kind is safe."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def yes_scores(log_shares: Array, labels: int) -> Array:

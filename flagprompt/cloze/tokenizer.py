@@ -1,5 +1,6 @@
 """The TokenizerAdapter: any tokenizer, with every command token, and text that stays text."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,6 +12,9 @@ from flagprompt.errors import located, unknown
 from flagprompt.hub import fetch
 
 COMMANDS = ("MASK", "CLS", "SEP", "PAD", "UNK", "EOS", "SOP", "EOP")
+
+# JSON can spell half of an emoji, which no tokenizer accepts.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Roles or spellings that do a command's job under another name.
 _EQUIVALENTS = {
@@ -108,9 +112,11 @@ class TokenizerAdapter:
         A text that `continues` is encoded as it stands in mid-sentence, without the space that SentencePiece and
         some BPE tokenizers put in front of a text.
         """
-        if continues is None or self.form.encodes_apart:
-            continues = [False] * len(texts)
-        encoded = self._encode_in_place(texts, continues)
+        texts = [text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text) for text in texts]
+        if continues is None or self.form.encodes_apart or not any(continues):
+            encoded = self.vocabulary.encode(texts)
+        else:
+            encoded = self._encode_in_place(texts, continues)
         reserved = self.vocabulary.reserved
         return [ids if reserved.isdisjoint(ids) else self._spelt_out(ids) for ids in encoded]
 

@@ -1,10 +1,10 @@
 """Encodes filled patterns within a length limit. Only fields are cut, the longest first."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple
 
-from flagprompt.cloze.filling import Filled, Piece, Segment, text_of
+from flagprompt.cloze.filling import Filled, Piece, Segment
 from flagprompt.cloze.tokenizer import TokenizerAdapter
 from flagprompt.errors import FlagpromptError
 
@@ -22,24 +22,28 @@ class Encoded(NamedTuple):
         return len(self.before) + len(self.after)
 
 
-def encode_whole(tokenizer: TokenizerAdapter, rows: Sequence[Filled], max_length: int) -> list[Encoded | None]:
-    """Each side of the blank is tokenized as one text. None stands for a row that is plainly too long."""
+def encode_whole(
+    tokenizer: TokenizerAdapter, rows: Sequence[list[str]], blank: int, max_length: int
+) -> list[Encoded | None]:
+    """A row is the texts of its segments, `blank` of them before the blank. None stands for one plainly too long."""
     most_characters = max_length * _CHARACTERS_PER_TOKEN
-    texts = [[text_of(segment) for segment in row.before + row.after] for row in rows]
-    fitting = [index for index, segments in enumerate(texts) if sum(map(len, segments)) <= most_characters]
-    continues = [position == len(rows[index].before) for index in fitting for position in range(len(texts[index]))]
-    ids = iter(tokenizer.encode([text for index in fitting for text in texts[index]], continues))
-    encoded: list[Encoded | None] = [None] * len(rows)
-    for index in fitting:
-        encoded[index] = _framed(tokenizer, [next(ids) for _ in texts[index]], len(rows[index].before))
-    return encoded
+    fits = [sum(map(len, row)) <= most_characters for row in rows]
+    columns = []
+    for position, texts in enumerate(zip(*compress(rows, fits), strict=True)):
+        distinct = list(dict.fromkeys(texts))  # most patterns end in words of their own
+        ids = dict(zip(distinct, tokenizer.encode(distinct, [position == blank] * len(distinct)), strict=True))
+        columns.append([ids[text] for text in texts])
+    segments = zip(*columns, strict=True)
+    return [_framed(tokenizer, next(segments), blank) if does_fit else None for does_fit in fits]
 
 
 def encode_cut(tokenizer: TokenizerAdapter, row: Filled, max_length: int, blank_width: int) -> Encoded:
     """Piece by piece, so that the pattern's words stay whatever the fields lose."""
     segments = [_with_leading_spaces(segment) for segment in row.before + row.after]
     pieces = list(chain.from_iterable(segments))
-    texts = [piece.text[: max_length * _CHARACTERS_PER_TOKEN] if piece.field else piece.text for piece in pieces]
+    texts = [piece.text[: max_length * _CHARACTERS_PER_TOKEN] for piece in pieces]
+    if any(len(text) < len(piece.text) for text, piece in zip(texts, pieces, strict=True) if not piece.field):
+        raise FlagpromptError(f"the pattern and the fields that may not be cut are far above max_length {max_length}")
     continues = [
         position > 0 or number == len(row.before)
         for number, segment in enumerate(segments)
@@ -88,17 +92,17 @@ def _with_leading_spaces(segment: Segment) -> Segment:
     return pieces
 
 
-def _framed(tokenizer: TokenizerAdapter, segments: list[list[int]], blank: int) -> Encoded:
+def _framed(tokenizer: TokenizerAdapter, segments: Sequence[list[int]], blank: int) -> Encoded:
     """`blank` is the number of segments before the blank."""
-    frame = tokenizer.frame
-    before, after = (
-        [*side[0], *chain.from_iterable(frame.separator + ids for ids in side[1:])]
-        for side in (segments[:blank], segments[blank:])
-    )
+    opening, separator, closing = tokenizer.frame
+    before, after = opening + segments[0], segments[blank]
+    for ids in segments[1:blank]:
+        before += separator + ids
+    for ids in segments[blank + 1 :]:
+        after = after + separator + ids
     if tokenizer.form.instruction:
-        return Encoded(frame.opening + before + frame.closing, [])
-    before = frame.opening + before
+        return Encoded(before + closing, [])
     if tokenizer.form.left_to_right and not before:
         # The first word needs something to be predicted from.
         before = [tokenizer.get_command("CLS").id]
-    return Encoded(before, after + frame.closing)
+    return Encoded(before, after + closing)

@@ -53,6 +53,7 @@ class TransformersVocabulary(Vocabulary):
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.size = max(tokenizer.get_vocab().values()) + 1
+        self._numbers = list(range(self.size))  # one object for each id, which takes four fifths off a record
         roles = ("MASK", "CLS", "SEP", "PAD", "UNK", "EOS", "BOS")
         ids = {role: getattr(tokenizer, f"{role.lower()}_token_id", None) for role in roles}
         self.own = {role: token_id for role, token_id in ids.items() if token_id is not None}
@@ -64,16 +65,17 @@ class TransformersVocabulary(Vocabulary):
         self.has_chat_template = bool(tokenizer.chat_template)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        return self.tokenizer(
-            texts,
-            add_special_tokens=False,
-            split_special_tokens=True,
-            return_attention_mask=False,
-            return_token_type_ids=False,
-            verbose=False,
-        )["input_ids"]
+        if not texts or not self.tokenizer.is_fast:
+            settings = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            return self.tokenizer(texts, **settings)["input_ids"] if texts else []
+        # Not through transformers, whose offsets and masks take as long as the tokens do.
+        backend = self.tokenizer.backend_tokenizer
+        if backend.truncation or backend.padding or not backend.encode_special_tokens:
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = True
+        number = self._numbers.__getitem__
+        return [[*map(number, each.ids)] for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
@@ -106,14 +108,17 @@ class TransformersVocabulary(Vocabulary):
 
     def chat_frame(self) -> Frame:
         slot = "FLAGPROMPTMESSAGE"
-        rendered = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": slot}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-            # Some templates print today's date, which would change the scores overnight.
-            strftime_now=date(2025, 1, 1).strftime,
-        )
+        try:
+            rendered = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": slot}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                # Some templates print today's date, which would change the scores overnight.
+                strftime_now=date(2025, 1, 1).strftime,
+            )
+        except Exception as error:  # Jinja's sandbox has its own, and passes on those of a template's expressions
+            raise FlagpromptError(f"its chat template can't be filled in: {first_line(error)}") from None
         head, _, tail = rendered.partition(slot)
         opening, closing = self.tokenizer([head.rstrip(" "), tail], add_special_tokens=False)["input_ids"]
         return Frame(opening, [], closing)

@@ -1,6 +1,5 @@
 """An experiment file. The attributes of these classes are its keys."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
@@ -10,7 +9,7 @@ from msgspec import Meta, Struct
 
 from flagprompt.errors import FlagpromptError, located, unknown
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TrainingOptions
-from flagprompt.tasks.text_files import read_text
+from flagprompt.tasks.text_files import read_toml
 
 _Count = Annotated[int, Meta(ge=1)]
 _Patterns = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)] | Literal["all"]
@@ -85,6 +84,6 @@ def load_experiment(source: str | Path | Mapping[str, Any]) -> tuple[Experiment,
         try:
             if isinstance(source, Mapping):
                 return msgspec.convert(msgspec.to_builtins(source, enc_hook=str), Experiment), Path()
-            return msgspec.convert(tomllib.loads(read_text(Path(source))), Experiment), Path(source).parent
-        except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+            return msgspec.convert(read_toml(Path(source)), Experiment), Path(source).parent
+        except msgspec.ValidationError as error:
             raise FlagpromptError(str(error).replace("`$.", "`")) from None

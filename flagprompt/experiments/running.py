@@ -1,10 +1,10 @@
 """Runs an experiment's cells, one after the other. Each result is stored as it comes, so a rerun goes on from there."""
 
-import gc
 import json
 import re
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from flagprompt.experiments.grid import Cell, lay_out
 from flagprompt.experiments.plots import draw_plots
 from flagprompt.experiments.reports import Result, write_reports
 from flagprompt.launch import current_launch
+from flagprompt.memory import release
 from flagprompt.methods import Method, fit
 from flagprompt.methods.catalog import METHODS
 from flagprompt.options import ScoringOptions
@@ -21,7 +22,7 @@ from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.manifest import MANIFEST
 from flagprompt.predictors.run_folder import locked
 from flagprompt.reporting import log
-from flagprompt.storage import atomic, discard
+from flagprompt.storage import atomic, discard, sweep
 
 
 def run_experiment(
@@ -43,6 +44,8 @@ def run_experiment(
         return known()
     ranks = Ranks.join(ScoringOptions.picked(experiment.options))
     with ranks.main_holds(lambda: locked(out)):
+        for name in ("cells", "runs"):
+            ranks.on_main(partial(sweep, out / name))
         results = ranks.on_main(known)
         try:
             for number, cell in enumerate(cells):
@@ -86,12 +89,12 @@ def _run(cell: Cell, out: Path, ranks: Ranks, keep_weights: bool, tensorboard: b
         ranks.on_main(lambda: _store(cell, result, out, keep_weights))
         return result
     finally:
-        gc.collect()
+        release()
 
 
 def _store(cell: Cell, result: Result, out: Path, keep_weights: bool) -> None:
-    with atomic(out / "cells" / f"{cell.key}.json") as partial:
-        partial.write_text(json.dumps(result), encoding="utf-8")
+    with atomic(out / "cells" / f"{cell.key}.json") as path:
+        path.write_text(json.dumps(result), encoding="utf-8")
     if not keep_weights:
         discard(out / "runs" / cell.key)
 

@@ -138,9 +138,10 @@ def _log_probabilities(
     records, hardware = probe_strategy(task, model.tokenizer, pvp, prompt.max_length)(rows), Hardware.choose(options)
     model.materialize(hardware)
 
-    def read(batch: Batch) -> Array:
-        logits: torch.Tensor = model(batch, logits_at=[(index, 0) for index in range(len(batch))]).logits
-        return logits.log_softmax(-1)[:, tokens].cpu().numpy()
+    def read(batch: Batch) -> dict[str, torch.Tensor]:
+        logits = model(batch, logits_at=[(index, 0) for index in range(len(batch))]).logits
+        return {"logs": logits.log_softmax(-1)[:, tokens]}
 
     with progress("scoring", len(rows)) as advance:
-        return np.stack(in_batches(model, records, Budget.for_hardware(hardware, options.batch_size), advance, read))
+        found = in_batches(model, records, Budget.for_hardware(hardware, options.batch_size), advance, read)
+    return np.stack([row["logs"] for row in found])

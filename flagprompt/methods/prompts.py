@@ -10,6 +10,7 @@ from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
 from flagprompt.tasks import PVP, Task
 from flagprompt.tasks.columns import is_numbered, is_usual_name, word_count
 from flagprompt.tasks.examples import as_text, label_key
+from flagprompt.tasks.pattern import literal
 
 _YES_OR_NO = (
     {"0": "no", "1": "yes"},
@@ -75,8 +76,7 @@ def probes(task: Task, form: InputForm) -> list[PVP]:
 
 def _asking_the_column(task: Task, form: InputForm) -> list[PVP]:
     """Labels such as 0 and 1 in a column named `is_spam` answer the question that its name asks."""
-    [column, *_] = task.columns.get(task.label, [task.label])
-    name = column if isinstance(column, str) else column[0]
+    name = task.ways_to_hold(task.label)[0][0]
     words = next((words for words in _YES_OR_NO if words.keys() == set(map(label_key, task.labels))), None)
     if words is None or is_usual_name(name) or task.descriptions or is_numbered(name):
         return []
@@ -84,7 +84,7 @@ def _asking_the_column(task: Task, form: InputForm) -> list[PVP]:
     is_question = re.match(r"(is|has|was|are|does|did|can|should) (the|this|it|they)\b", subject)
     question = subject.capitalize() if is_question else "Is this " + subject.removeprefix("is ")
     verbalizer: dict[str, str | list[str]] = {as_text(label): words[label_key(label)] for label in task.labels}
-    pattern = _question(task, form, f"{_literal(question)}? Options: yes, no")
+    pattern = _question(task, form, f"{literal(question)}? Options: yes, no")
     return [PVP(pattern, verbalizer, list_options=False, source="written from the label column's name")]
 
 
@@ -105,7 +105,7 @@ def _pvps(task: Task, form: InputForm, answers: list[str], options: list[str]) -
     if form.instruction or form.left_to_right:
         question = f"Which label best describes {'how the texts relate' if task.is_pair else 'the text'}?"
         is_listed = len(options) <= MOST_LISTED_OPTIONS
-        pattern = _question(task, form, question + (f" Options: {_literal(', '.join(options))}" if is_listed else ""))
+        pattern = _question(task, form, question + (f" Options: {literal(', '.join(options))}" if is_listed else ""))
         return [PVP(pattern, verbalizer, "prefix" if is_listed else "mean", list_options=False, source=_SOURCE)]
     if task.is_pair:
         return [PVP("{} {{sep}} {} Their relation is {{mask}}.".format(*text_slots(task)), verbalizer, source=_SOURCE)]
@@ -129,7 +129,3 @@ def text_slots(task: Task) -> list[str]:
 
 def _text(task: Task) -> str:
     return " ".join(text_slots(task))
-
-
-def _literal(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")

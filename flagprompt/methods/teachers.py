@@ -1,6 +1,5 @@
 """PET's ensemble. One model is in memory at a time, and all that is kept of it is its scores for the unlabeled rows."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from flagprompt.cloze import CollateStrategy, collate_strategy
+from flagprompt.memory import release
 from flagprompt.methods.job import Job
 from flagprompt.methods.pet_losses import WithLanguageModelling
 from flagprompt.models import ClozeModel
@@ -16,12 +16,11 @@ from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Array, Predictor
 from flagprompt.predictors.single import ModelPredictor
-from flagprompt.reporting import log, progress
+from flagprompt.reporting import log
 from flagprompt.storage import atomic, discard
 from flagprompt.tasks import PVP, Example
 from flagprompt.training import LabelLoss, Objective, Trainer
 
-_ROWS_AT_ONCE = 1024
 _ABSENT = -1e9  # the score of an outcome that a row doesn't have
 
 
@@ -60,7 +59,7 @@ class Teachers:
         if file is None or not ranks.on_main(file.exists):
             log.info("%s, with the pattern %r", name.replace("-", " "), self.pvps[index].pattern)
             lesson = self._teach(name, index, extra, weight)
-            gc.collect()  # a network's hooks refer back to it
+            release()
             if file is None:
                 return lesson
             ranks.on_main(lambda: _keep(lesson, file))
@@ -68,11 +67,12 @@ class Teachers:
         return Lesson(stored["scores"], float(stored["weight"]))
 
     def _teach(self, name: str, index: int, extra: Sequence[Example], weight: float | None) -> Lesson:
-        job, model = self.job, self.job.cloze_model()
+        job, pvp, model = self.job, self.pvps[index], self.job.cloze_model()
+        strategy = collate_strategy(job.task, model.tokenizer, pvp, job.prompt.max_length)
+        weight = self._weight(model, strategy) if weight is None else weight
         if job.options.adapter is not None:
             model.adapt(job.options.adapter)
-        strategy = collate_strategy(job.task, model.tokenizer, self.pvps[index], job.prompt.max_length)
-        weight = self._weight(strategy) if weight is None else weight
+            strategy = strategy.with_tokenizer(model.tokenizer)
         rows = [*self.labelled, *extra]
         trainer = Trainer(self._options(name, index), objective=self._objective(strategy, rows))
         return Lesson(self._scores(trainer.train(model, rows, collate_fn=strategy)), weight)
@@ -89,19 +89,15 @@ class Teachers:
             tensorboard=options.tensorboard and Path(options.tensorboard) / name,
         )
 
-    def _weight(self, strategy: CollateStrategy) -> float:
+    def _weight(self, model: ClozeModel, strategy: CollateStrategy) -> float:
         """The pattern's accuracy on the labelled rows, before any training."""
         job = self.job
         if job.settings.weighting == "uniform" or job.task.kind == "regression":
             return 1.0
-        frozen: ClozeModel = job.cloze_model()
-        own = collate_strategy(job.task, frozen.tokenizer, strategy.pvp, job.prompt.max_length)
-        results = ModelPredictor(task=job.task, options=job.options.for_scoring(), model=frozen, strategy=own).stream(
-            self.labelled
-        )
-        accuracy = float(np.mean([prediction.label in row.right_labels for row, prediction in results]))
-        frozen.hold(None, frozen.hardware, is_whole=True)
-        gc.collect()
+        frozen = ModelPredictor(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)
+        accuracy = float(np.mean([guess.label in row.right_labels for row, guess in frozen.stream(self.labelled)]))
+        model.hold(None, model.hardware, is_whole=True)  # it may be rounded, or a shard
+        release()
         return accuracy
 
     def _objective(self, strategy: CollateStrategy, rows: Sequence[Example]) -> Objective | None:
@@ -114,11 +110,8 @@ class Teachers:
     def _scores(self, predictor: Predictor) -> Array:
         rows = self.unlabeled
         scores = np.full((len(rows), max(len(predictor.task.outcomes_of(row)) for row in rows)), _ABSENT)
-        with progress("labelling", len(rows)) as advance:
-            for start in range(0, len(rows), _ROWS_AT_ONCE):
-                chunk = predictor.score(rows[start : start + _ROWS_AT_ONCE], predictor.options, advance)
-                for row, scored in enumerate(chunk, start):
-                    scores[row, : len(scored.scores)] = np.maximum(scored.scores, _ABSENT)
+        for row, (_, scored) in enumerate(predictor.raw_scores(rows)):
+            scores[row, : len(scored.scores)] = np.maximum(scored.scores, _ABSENT)
         return scores
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,14 @@ from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import Source
+from flagprompt.models import products
 from flagprompt.models.adapters import ADAPTER_FILE, attach, save_trained
 from flagprompt.models.families import find_family
 from flagprompt.models.family import Family
 from flagprompt.models.hardware import Hardware
 from flagprompt.models.layout import Shape, Term
 from flagprompt.models.loading import fingerprint, quietly, save_network
+from flagprompt.models.prefix import Prefix
 from flagprompt.options import Adapter
 
 
@@ -64,6 +66,7 @@ class Model(nn.Module, ABC):
         self.adapter: Adapter | None = None
         self._adapter_file: Path | None = None
         self._network: Any = None
+        self._prefix: Prefix | None = None  # the last that the network read
         self._is_whole = True  # False if what is in memory is a shard, or has lost digits
         self.eval()
 
@@ -86,7 +89,12 @@ class Model(nn.Module, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle of a frozen model leaves the weights in their files."""
-        return super().__getstate__() | ({} if self.trained_as else {"_modules": {}, "_network": None})
+        left_out: dict[str, Any] = {} if self.trained_as else {"_modules": {}, "_network": None}
+        return super().__getstate__() | left_out | {"_prefix": None}
+
+    def train(self, mode: bool = True) -> Self:
+        self._prefix = None
+        return super().train(mode)
 
     @property
     def identity(self) -> str:
@@ -97,6 +105,7 @@ class Model(nn.Module, ABC):
         """A new network whose weights are mapped from the files, as stored. They take no memory until they change."""
         with located(self.source.name), torch.inference_mode(False):
             network = self._load()
+            products.install(network)
             if self.adapter is not None:
                 attach(self.adapter, network, self._adapter_file, self.kind == "head")
             return network.train(self.training)
@@ -120,13 +129,14 @@ class Model(nn.Module, ABC):
         if self._network is not None and is_usable and hardware == self.hardware:
             return
         network = self.whole_network()
-        is_narrow = network is not self._network and not trainable and hardware.precision != "fp32"
+        is_narrow = network is not self._network and not trainable and hardware.dtype != torch.float32
         hardware.place(network, is_narrow)
         self.hold(network, hardware, is_whole=not is_narrow)
 
     def hold(self, network: Any, hardware: Hardware, is_whole: bool, placement: Placement | None = None) -> None:
         """With a network of None, the weights are read again when they are next needed."""
         self._network, self.hardware, self._is_whole, self.placement = network, hardware, is_whole, placement
+        self._prefix = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

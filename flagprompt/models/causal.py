@@ -55,15 +55,17 @@ class Causal(Family):
         can_pack = self.config.model_type in self.plain_output_types and (window is None or longest <= window)
         return max(PACKED_TOKENS, len(record.before)) if can_pack else 0
 
+    @property
+    def can_share_prefix(self) -> bool:
+        return self.config.model_type in self.plain_output_types and not getattr(self.config, "sliding_window", None)
+
     def shape(self, record: Record) -> Shape:
         return packed_shape(len(record.before), _fed_lengths(record), self._room(record))
 
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
         layout = Layout(batch.pvp.score == "mean")
         rows: list[PackedRow] = []
-        positions: list[list[int]] = []
         can_pack = all(self._room(record) for record in batch.records)
-        is_packed = False
         for example, record in enumerate(batch.records):
             blank = len(record.before) - 1
             layout.blanks.append((len(rows), blank))
@@ -74,11 +76,10 @@ class Causal(Family):
                     slots = [(len(rows), column) for column in (blank, *row.add(tokens[:-1]))]
                     layout.read(example, index, tokens, slots, len(record.answers[index]))
                 rows.append(row)
-                positions.append([blank + step if step else column for column, step in enumerate(row.steps)])
-                is_packed |= row.steps.count(1) > 1
         layout.inputs = text_inputs([row.ids for row in rows], tokenizer.get_command("PAD").id)
-        if is_packed:
-            layout.inputs |= {"attention_mask": visibility(rows), "position_ids": padded(positions, 0)}
+        if any(row.is_packed for row in rows):
+            positions = padded([row.positions for row in rows], 0)
+            layout.inputs |= {"attention_mask": visibility(rows), "position_ids": positions}
         return layout
 
     def graph_inputs(

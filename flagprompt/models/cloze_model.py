@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from flagprompt.cloze import Batch, Record
+from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import fetch
 from flagprompt.models import readout
@@ -16,10 +17,12 @@ from flagprompt.models.base import ClozeOutput, Model, TokenScores
 from flagprompt.models.families import find_family
 from flagprompt.models.layout import Layout, Shape, Slot
 from flagprompt.models.loading import check_files
+from flagprompt.models.prefix import Prefix
 from flagprompt.models.readout import Readout
 from flagprompt.options import FormName
 
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
+_SHORTEST_PREFIX = 8
 
 
 class ClozeModel(Model):
@@ -56,7 +59,15 @@ class ClozeModel(Model):
         return network
 
     def shape(self, batch: Batch, record: Record) -> Shape:
-        return self.family.shape(_first_answer(record) if batch.single_token else record)
+        shared = self._shared(batch)
+        shape = self.family.shape(_as_laid_out(record, batch, shared))
+        # Each row holds a copy of the prefix's keys and values, for one layer at a time.
+        return shape._replace(length=shape.length + shared // 8) if shared else shape
+
+    def _shared(self, batch: Batch) -> int:
+        """How many of each record's first tokens are read once for all."""
+        is_worth_it = batch.shared >= _SHORTEST_PREFIX and not (torch.is_grad_enabled() or self.training)
+        return batch.shared if is_worth_it and self.family.can_share_prefix else 0
 
     def forward(self, batch: Batch, states: bool = False, logits_at: Sequence[tuple[int, int]] = ()) -> ClozeOutput:
         """Score every answer of every record.
@@ -69,14 +80,16 @@ class ClozeModel(Model):
             if rescored is not None:
                 return ClozeOutput.of(batch, rescored.to(self.hardware.device))
 
-        laid_out = batch.of(map(_first_answer, batch.records)) if batch.single_token else batch
-        layout = self.family.lay_out(laid_out, self.tokenizer)
+        shared = 0 if logits_at else self._shared(batch)
+        lay_out = self.family.lay_out if torch.is_grad_enabled() else self.family.lay_out_to_score
+        layout = lay_out(batch.of(_as_laid_out(record, batch, shared) for record in batch.records), self.tokenizer)
+        layout.prefix = batch.records[0].before[:shared]
         asked = [(layout.blanks[example][0], layout.blanks[example][1] + offset) for example, offset in logits_at]
         if any(column < 0 for _, column in asked):
             raise FlagpromptError("logits_at asks for a position before the first that this model predicts")
         count, token_scores = len(batch), None
         if batch.single_token:
-            tokens = torch.tensor([answer[0] for answer in batch.records[0].answers], device=self.hardware.device)
+            tokens = self._tensor([answer[0] for answer in batch.records[0].answers])
             logits, read = self._logits(layout, layout.blanks + asked, None if asked else tokens)
             scores = logits[:count, tokens] if asked else logits
         else:
@@ -84,8 +97,8 @@ class ClozeModel(Model):
             token_scores = TokenScores(values, layout.terms)
             examples, answers, _, _, weights = zip(*layout.terms, strict=True)
             scores = values.new_zeros(count, max(answers) + 1)
-            where = (scores.new_tensor(examples, dtype=torch.long), scores.new_tensor(answers, dtype=torch.long))
-            scores = scores.index_put(where, values * values.new_tensor(weights), accumulate=True)
+            where = (self._tensor(examples), self._tensor(answers))
+            scores = scores.index_put(where, values * self._tensor(weights), accumulate=True)
         if states and read.states is None:
             raise FlagpromptError(f"models of the type {self.family.config.model_type} don't give their states")
         return ClozeOutput.of(
@@ -102,23 +115,33 @@ class ClozeModel(Model):
         slots = first + sorted({term.slot for term in layout.terms}.difference(first))
         logits, read = self._logits(layout, slots, None)
         index_of = {slot: index for index, slot in enumerate(slots)}
-        rows = torch.tensor([index_of[term.slot] for term in layout.terms], device=logits.device)
-        tokens = torch.tensor([term.token for term in layout.terms], device=logits.device)
+        rows = self._tensor([index_of[term.slot] for term in layout.terms])
+        tokens = self._tensor([term.token for term in layout.terms])
         return logits.log_softmax(-1)[rows, tokens], logits, read
 
     def _logits(self, layout: Layout, slots: list[Slot], tokens: Tensor | None) -> tuple[Tensor, Readout]:
-        device = self.hardware.device
-        inputs = {
-            name: tensor.to(device, self.hardware.dtype if tensor.is_floating_point() else None)
-            for name, tensor in layout.inputs.items()
-        }
-        return self.read(inputs, torch.tensor(slots, device=device), tokens)
+        inputs = {name: sent(tensor, self.hardware.device) for name, tensor in layout.inputs.items()}
+        inputs |= {name: each.to(self.hardware.dtype) for name, each in inputs.items() if each.is_floating_point()}
+        if layout.prefix:
+            inputs = self._read_once(layout.prefix).in_front_of(inputs)
+        return self.read(inputs, self._tensor(slots), tokens)
+
+    def _read_once(self, ids: list[int]) -> Prefix:
+        if (prefix := self._prefix) is None or not prefix.serves(ids, self.network):
+            prefix = Prefix(ids, self.network)
+            inputs = {"input_ids": self._tensor([ids]), "attention_mask": self._tensor([[1] * len(ids)])}
+            self.read(inputs | {prefix.argument: prefix}, self._tensor([(0, 0)]), self._tensor([0]))
+            prefix.is_read, self._prefix = True, prefix
+        return prefix
+
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return sent(torch.tensor(values), self.hardware.device)
 
     def read(self, inputs: dict[str, Tensor], slots: Tensor, tokens: Tensor | None) -> tuple[Tensor, Readout]:
         """[slots, tokens] logits in fp32. The readout has their states, if the output layer is a plain one."""
-        network, device = self.network, self.hardware.device
+        network = self.network
         is_plain = self.family.config.model_type in self.family.plain_output_types
-        request = Readout(slots, tokens if is_plain else None)
+        request = Readout(slots, tokens if is_plain else None, inputs.get("decoder_positions"))
         with readout.reading(request):
             logits = self._run(lambda: self.family.logits(network, inputs))
         if request.states is None:
@@ -128,10 +151,11 @@ class ClozeModel(Model):
         if tokens is not None:
             return (logits[:, tokens] if request.tokens is None else logits), request
         if self.tokenizer.added:
-            logits = logits.index_fill(1, torch.tensor(list(self.tokenizer.added), device=device), -torch.inf)
+            logits = logits.index_fill(1, self._tensor(list(self.tokenizer.added)), -torch.inf)
         return logits, request
 
 
-def _first_answer(record: Record) -> Record:
+def _as_laid_out(record: Record, batch: Batch, shared: int) -> Record:
     """Single-token answers are all read at one slot, so laying out one lays out all."""
-    return replace(record, answers=record.answers[:1])
+    answers = record.answers[:1] if batch.single_token else record.answers
+    return replace(record, before=record.before[shared:], answers=answers)

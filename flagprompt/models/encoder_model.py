@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
+from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import POOLING_FILE, fetch
 from flagprompt.models.base import ClozeOutput, Model
@@ -63,7 +64,7 @@ class EncoderModel(Model):
     def forward(self, batch: Batch, states: bool = True) -> ClozeOutput:
         rows = [record.before + record.after for record in batch.records]
         inputs = encoder_inputs(rows, self.tokenizer, self.family.config)
-        embeddings = self.embed({name: tensor.to(self.hardware.device) for name, tensor in inputs.items()})
+        embeddings = self.embed({name: sent(tensor, self.hardware.device) for name, tensor in inputs.items()})
         return ClozeOutput.of(batch, embeddings.new_zeros(len(batch), len(batch.records[0].answers)), states=embeddings)
 
     def embed(self, inputs: dict[str, Tensor]) -> Tensor:

@@ -49,6 +49,10 @@ class Family(ABC):
     @abstractmethod
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout: ...
 
+    def lay_out_to_score(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
+        """With any shortcuts that a backward pass or an exported graph couldn't follow."""
+        return self.lay_out(batch, tokenizer)
+
     @abstractmethod
     def graph_inputs(
         self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
@@ -113,6 +117,11 @@ class Family(ABC):
                     f"pick another model_parallel_size, or {instead}"
                 )
         return plan
+
+    @property
+    def can_share_prefix(self) -> bool:
+        """Whether rows can stand behind the keys and values of tokens that were read before."""
+        return False
 
     @property
     def network_class(self) -> Any:

@@ -49,7 +49,8 @@ class GLM(Family):
         from flagprompt.models.glm_network import GLMConfig
 
         # The dropped keys point to the hub's code and its heads.
-        return GLMConfig(**{key: value for key, value in settings.items() if key not in ("auto_map", "architectures")})
+        dropped = ("auto_map", "architectures", "quantization_config")
+        return GLMConfig(**{key: value for key, value in settings.items() if key not in dropped})
 
     @classmethod
     def recognises(cls, config: Any) -> bool:

@@ -10,9 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.launch import check_launch, current_launch
+from flagprompt.models.products import has_onednn
 from flagprompt.options import ScoringOptions
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,15 @@ class Hardware:
         device = _find_device(options.device)
         if options.precision == "fp16" and device.type == "cpu":
             raise FlagpromptError("fp16 needs a GPU; on a CPU, set the precision option to fp32 or bf16")
+        if options.precision == "int8" and (not has_onednn(device) or current_launch() is not None):
+            raise FlagpromptError("int8 runs in one process, on an x86 CPU; set the device to cpu, or use bf16")
         if options.precision != "auto":
             return cls(device, options.precision)
         return cls(device, "bf16" if has_bf16(device) else "fp32")
 
     @property
     def dtype(self) -> torch.dtype:
+        """Of the states. In int8, they are rounded only on their way into a product."""
         return _DTYPES[self.precision]
 
     def place(self, network: Any, narrow: bool) -> None:
@@ -48,7 +52,7 @@ class Hardware:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Matrix products run in the lower precision. Residual sums and norms stay in fp32."""
-        if self.precision == "fp32":
+        if self.dtype == torch.float32:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, self.dtype)
 

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification
 
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
+from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.hub import fetch
 from flagprompt.models.base import ClozeOutput, Model
@@ -69,7 +70,7 @@ class HeadModel(Model):
         rows = [row for record in batch.records for row in _rows(batch, record)]
         inputs = encoder_inputs(rows, self.tokenizer, self.family.config)
         network = self.network
-        inputs = {name: tensor.to(self.hardware.device) for name, tensor in inputs.items()}
+        inputs = {name: sent(tensor, self.hardware.device) for name, tensor in inputs.items()}
         scores = self._run(lambda: network(**inputs).logits).float()
         if batch.kind == "choice":
             by_example = scores[:, 0].split([len(record.answers) for record in batch.records])

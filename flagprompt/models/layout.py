@@ -47,6 +47,7 @@ class Layout:
     inputs: dict[str, Tensor] = field(default_factory=dict)
     blanks: list[Slot] = field(default_factory=list)  # for each example, where its answers' first token is predicted
     terms: list[Term] = field(default_factory=list)
+    prefix: list[int] = field(default_factory=list)  # what stands before every row, and is left out of them
 
     def read(self, example: int, answer: int, tokens: Sequence[int], slots: Sequence[Slot], length: int) -> None:
         """The first `length` tokens are the answer. Any others are the text after it, and count in full."""

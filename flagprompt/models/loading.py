@@ -36,6 +36,8 @@ def check_files(folder: Path) -> None:
     if not (folder / "config.json").is_file():
         hint = "; a run folder goes after --run" if (folder / "flagprompt.json").is_file() else ""
         raise FlagpromptError(f"the folder has no config.json{hint}")
+    if (folder / "adapter_config.json").is_file():  # transformers would hand it to peft, which imports what it names
+        raise FlagpromptError("the folder holds a peft adapter; merge that into its model, and save the result apart")
     for file in weight_files(folder) or [folder / "model.safetensors"]:
         if not file.is_file():
             raise FlagpromptError(f"its weights are missing: there is no {file.name}")
@@ -59,6 +61,8 @@ def load_config(folder: Path) -> Any:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each config class validates in its own way
         raise FlagpromptError(f"its config.json can't be loaded: {first_line(error)}") from None
+    if getattr(config, "quantization_config", None):  # its loaders fetch kernels from the hub
+        raise FlagpromptError("it is quantized; give the full model, and to score faster on a CPU, the precision int8")
     # Nothing is generated, so a cache of keys and values would only take memory.
     config.get_text_config().use_cache = False
     return config
@@ -66,6 +70,9 @@ def load_config(folder: Path) -> Any:
 
 def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, list[str]]:
     """The network, and the names of the tensors that the checkpoint didn't supply."""
+    # A config may name a repository of kernels here, which would be fetched and run.
+    config._attn_implementation = config._experts_implementation = None
+    config.return_dict = True
     try:
         with quietly():
             network, report = network_class.from_pretrained(

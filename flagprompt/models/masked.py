@@ -49,6 +49,13 @@ class Masked(Family):
             install_on_last_layer(network.base_model.encoder.layer[-1])
         return network
 
+    def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        if self.plans.get(self.config.model_type) is _BERT_PLAN:
+            # Given the mask in any other form, transformers waits for the device, to see if there is any padding.
+            added = torch.where(inputs["attention_mask"] > 0, 0, -torch.inf)
+            inputs = inputs | {"attention_mask": added[:, None, None]}
+        return super().logits(network, inputs)
+
     def shape(self, record: Record) -> Shape:
         lengths = set(map(len, record.answers))
         return Shape(len(lengths), len(record.before) + max(lengths) + len(record.after))

@@ -30,6 +30,16 @@ class PackedRow:
         self.ids += tokens
         return range(start, len(self.ids))
 
+    @property
+    def positions(self) -> list[int]:
+        """Each answer carries on from the context."""
+        last = self.steps.count(0) - 1
+        return [last + step if step else column for column, step in enumerate(self.steps)]
+
+    @property
+    def is_packed(self) -> bool:
+        return self.steps.count(1) > 1
+
 
 def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
     """The answers' indices, in rows of at most `room` tokens. A longer answer has a row to itself."""

@@ -19,6 +19,7 @@ from torch.nn import functional
 class Readout:
     slots: Tensor  # [slots, 2]: rows and columns
     tokens: Tensor | None  # [tokens]; None for the whole vocabulary
+    positions: Tensor | None = None  # [rows, columns], where a network can't be given them as an input
     states: Tensor | None = None  # [slots, width]; set if the output layer ran
     context: Tensor | None = None  # [examples, width]; set by an encoder-decoder model
     is_gathered: bool = False
@@ -41,8 +42,8 @@ def mean_state(states: Tensor, attention_mask: Tensor) -> Tensor:
     return (states.float() * weights).sum(1) / weights.sum(1)
 
 
-def is_reading() -> bool:
-    return _current.get() is not None
+def current() -> Readout | None:
+    return _current.get()
 
 
 def note_context(states: Tensor, attention_mask: Tensor) -> None:

@@ -1,8 +1,7 @@
 """Scores any number of records in bounded memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,59 +12,75 @@ from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.base import Model
 from flagprompt.models.batching import Budget
+from flagprompt.models.products import has_onednn, multiplying_in
 
 Scores = NDArray[np.float64]  # [labels]
-States = dict[str, NDArray[np.float32]]  # "states" and perhaps "context", each [width]
-T = TypeVar("T")
+Arrays = dict[str, NDArray[np.float32]]  # what a pass gives for one record
 
 
 def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]) -> list[Scores]:
     """Each record's label scores, in the records' order."""
-    return in_batches(
-        model, records, budget, advance, lambda batch: _label_scores(model, batch, _answer_scores(model, batch, budget))
-    )
+
+    def read(batch: Batch) -> dict[str, Tensor]:
+        return {"scores": batch.label_scores(_answer_scores(model, batch, budget))}
+
+    return _checked_scores(model, records, in_batches(model, records, budget, advance, read))
 
 
 def read_states(
     model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]
-) -> list[tuple[Scores, States]]:
-    """The same, with the states that the pass gives."""
+) -> list[tuple[Scores, Arrays]]:
+    """The same, with the "states" and perhaps the "context" that the pass gives, each [width]."""
 
-    def read(batch: Batch) -> Iterable[tuple[Scores, States]]:
+    def read(batch: Batch) -> dict[str, Tensor]:
         output = model(batch, states=True)
-        found = {"states": output.states, "context": output.context}
-        states = {name: tensor.cpu().numpy() for name, tensor in found.items() if tensor is not None}
-        scores = _label_scores(model, batch, output.scores)
-        return [(row, {name: array[index] for name, array in states.items()}) for index, row in enumerate(scores)]
+        found = {"scores": batch.label_scores(output.scores), "states": output.states, "context": output.context}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
 
-    return in_batches(model, records, budget, advance, read)
+    rows = in_batches(model, records, budget, advance, read)
+    return list(zip(_checked_scores(model, records, rows), rows, strict=True))
 
 
 @torch.no_grad()
 def in_batches(
-    model: Model, records: Batch, budget: Budget, advance: Callable[[int], None], work: Callable[[Batch], Iterable[T]]
-) -> list[T]:
+    model: Model,
+    records: Batch,
+    budget: Budget,
+    advance: Callable[[int], None],
+    work: Callable[[Batch], dict[str, Tensor]],
+) -> list[Arrays]:
+    """`work` gives tensors with a row for each record. They are fetched last, so that a GPU is never left idle."""
     shapes = [model.shape(records, record) for record in records.records]
-    results: dict[int, T] = {}
-    with model.evaluating():
-        while pending := [index for index in range(len(records)) if index not in results]:
-            for group in budget.plan([shapes[index] for index in pending]):
-                indices = [pending[position] for position in group]
+    pending, hardware = dict.fromkeys(range(len(records))), model.hardware
+    results: list[tuple[list[int], dict[str, Tensor]]] = []
+    is_direct = model.placement is None and has_onednn(hardware.device)
+    with model.evaluating(), multiplying_in(hardware.precision if is_direct else None):
+        while remaining := list(pending):
+            for group in budget.plan([shapes[index] for index in remaining]):
+                indices = [remaining[position] for position in group]
                 try:
-                    rows = work(records.of(records.records[index] for index in indices))
+                    results.append((indices, work(records.of(records.records[index] for index in indices))))
                 except torch.OutOfMemoryError:
                     budget.shrink([shapes[index] for index in indices])
                     break
-                results.update(zip(indices, rows, strict=True))
+                for index in indices:
+                    del pending[index]
                 advance(len(indices))
-    return [results[index] for index in range(len(records))]
+    rows: list[Arrays] = [{} for _ in shapes]
+    for indices, tensors in results:
+        for name, tensor in tensors.items():
+            for index, row in zip(indices, tensor.cpu().numpy(), strict=True):
+                rows[index][name] = row
+    return rows
 
 
-def _label_scores(model: Model, batch: Batch, answer_scores: Tensor) -> list[Scores]:
-    scores = batch.label_scores(answer_scores).cpu().double().numpy()
-    if not np.isfinite(scores.max(axis=1)).all():
+def _checked_scores(model: Model, records: Batch, rows: list[Arrays]) -> list[Scores]:
+    """Takes the scores out of the rows."""
+    pairs = zip(rows, records.records, strict=True)
+    scores = [row.pop("scores")[: record.label_count].astype(np.float64) for row, record in pairs]
+    if not np.isfinite([row.max() for row in scores]).all():
         raise FlagpromptError(f"the model's scores are not finite in {model.hardware.precision}")
-    return [row[: record.label_count] for row, record in zip(scores, batch.records, strict=True)]
+    return scores
 
 
 def _answer_scores(model: Model, batch: Batch, budget: Budget) -> Tensor:

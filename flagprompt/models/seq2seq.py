@@ -12,9 +12,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_L
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.cloze.vocabularies import Vocabulary
-from flagprompt.models import cross_attention
+from flagprompt.models import t5_attention
 from flagprompt.models.family import Family
-from flagprompt.models.layout import Layout, Rows, Shape, text_inputs
+from flagprompt.models.layout import Layout, Rows, Shape, Slot, text_inputs
+from flagprompt.models.packing import PACKED_TOKENS, PackedRow, packed_shape, visibility
 from flagprompt.models.plans import TensorPlan
 from flagprompt.models.readout import note_context
 
@@ -56,35 +57,54 @@ class Seq2Seq(Family):
     def load(self, folder: Path) -> nn.Module:
         network = super().load(folder)
         if self.config.model_type in self.plans:
-            cross_attention.install(network)
+            t5_attention.install(network)
         return network
 
     def shape(self, record: Record) -> Shape:
-        # In training, each decoder row projects the encoder's states again, at about a sixth of their cost.
-        length = len(record.before) + len(record.after) + max(map(len, record.answers))
-        return Shape(1 + len({answer[:-1] for answer in record.answers}) // 6, length)
+        length, fed = len(record.before) + len(record.after), {answer[:-1] for answer in record.answers}
+        if self._room and not torch.is_grad_enabled():
+            return packed_shape(length + 1, list(map(len, fed)), self._room)
+        # Each decoder row projects the encoder's states again, at about a sixth of their cost.
+        return Shape(1 + len(fed) // 6, length + max(map(len, record.answers)))
+
+    @property
+    def _room(self) -> int:
+        """For answers' tokens in one row of the decoder. With none, each answer gets a row."""
+        return PACKED_TOKENS if self.config.model_type in self.plans else 0
 
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
+        return self._lay_out(batch, tokenizer, 0)
+
+    def lay_out_to_score(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
+        return self._lay_out(batch, tokenizer, self._room)
+
+    def _lay_out(self, batch: Batch, tokenizer: TokenizerAdapter, room: int) -> Layout:
         layout = Layout(batch.pvp.score == "mean")
         mask, pad = tokenizer.get_command("MASK"), tokenizer.get_command("PAD").id
         blank = [] if tokenizer.form.instruction else [mask.id]
-        rows: list[list[int]] = []
+        rows: list[PackedRow] = []
         examples: list[int] = []
         for example, record in enumerate(batch.records):
             # T5 answers with the sentinel and what it hides. BART, which has a mask of its own, rewrites the text.
             opening = [self._start(pad), *(record.before if blank and mask.origin == "own" else blank)]
             layout.blanks.append((len(rows), len(opening) - 1))
-            # An answer is read from any row that begins with all but its last token, so the longest come first.
-            row_with: dict[tuple[int, ...], int] = {}
+            # An answer is read from any other that begins with all but its last token, so the longest come first.
+            slot_after: dict[tuple[int, ...], Slot] = {}
             for index, answer in sorted(enumerate(record.answers), key=lambda item: -len(item[1])):
-                if answer[:-1] not in row_with:
-                    row_with |= {answer[:end]: len(rows) for end in range(len(answer))}
-                    rows.append([*opening, *answer[:-1]])
-                    examples.append(example)
-                slots = [(row_with[answer[:-1]], len(opening) - 1 + offset) for offset in range(len(answer))]
+                if (fed := answer[:-1]) not in slot_after:
+                    if not slot_after or len(rows[-1].ids) + len(fed) > len(opening) + room:
+                        rows.append(PackedRow(list(opening)))
+                        examples.append(example)
+                    for end, column in enumerate([len(opening) - 1, *rows[-1].add(fed)]):
+                        slot_after.setdefault(answer[:end], (len(rows) - 1, column))
+                slots = [slot_after[answer[:end]] for end in range(len(answer))]
                 layout.read(example, index, answer, slots, len(answer))
         layout.inputs = text_inputs([record.before + blank + record.after for record in batch.records], pad)
-        layout.inputs |= {"decoder_input_ids": padded(rows, pad), "examples": torch.tensor(examples)}
+        decoder_ids = padded([row.ids for row in rows], pad)
+        layout.inputs |= {"decoder_input_ids": decoder_ids, "examples": torch.tensor(examples)}
+        if any(row.is_packed for row in rows):
+            positions = padded([row.positions for row in rows], 0)
+            layout.inputs |= {"decoder_attention_mask": visibility(rows), "decoder_positions": positions}
         return layout
 
     def graph_inputs(
@@ -113,4 +133,5 @@ class Seq2Seq(Family):
             encoder_outputs=BaseModelOutput(last_hidden_state=states[examples]),
             attention_mask=attention_mask[examples],
             decoder_input_ids=inputs["decoder_input_ids"],
+            decoder_attention_mask=inputs.get("decoder_attention_mask"),
         ).logits

@@ -48,11 +48,11 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def any(self, flag: bool) -> bool:
+    def any(self, flag: bool, group: Any = None) -> bool:
         if self.size == 1:
             return flag
         votes = torch.tensor(int(flag), device=self.device)
-        dist.all_reduce(votes)
+        dist.all_reduce(votes, group=group)
         return bool(votes)
 
     def share(self, tensor: Tensor | None, owner: int) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch import distributed as dist
 
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models import Hardware, Model
@@ -109,6 +108,4 @@ class Shards:
             self._in_lockstep = self._is_busy = False
 
     def _anyone_busy(self) -> bool:
-        votes = torch.tensor(int(self._is_busy), device=self.hardware.device)
-        dist.all_reduce(votes, group=self.topology.data.handle)
-        return bool(votes)
+        return self.ranks.any(self._is_busy, self.topology.data.handle)

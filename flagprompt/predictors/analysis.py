@@ -15,7 +15,7 @@ from flagprompt.tasks.examples import as_text
 
 _BINS = 10
 _PICTURES = (".png", ".svg", ".pdf")
-_MOST_DRAWN_LABELS, _MOST_NUMBERED_LABELS = 200, 30
+_MOST_LABELS_IN_A_MATRIX, _MOST_DRAWN_LABELS, _MOST_NUMBERED_LABELS = 2000, 200, 30
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,10 @@ def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Predi
     wrong = [pairs[index] for index in np.argsort(-confidences, kind="stable") if not is_right[index]]
     flags = np.array([prediction.doubt or "" for prediction in predictions])
     cells = Counter((example.label, prediction.label) for example, prediction in pairs)
+    has_matrix = task.kind == "single-label" and len(task.labels) <= _MOST_LABELS_IN_A_MATRIX
     return Analysis(
         classes=[] if task.kind == "choice" else _classes(task, pairs),
-        confusion=[[cells[true, guess] for guess in task.labels] for true in task.labels]
-        if task.kind == "single-label"
-        else None,
+        confusion=[[cells[true, guess] for guess in task.labels] for true in task.labels] if has_matrix else None,
         mistakes=[_mistake(*pair) for pair in wrong[:mistakes]],
         calibration_error=None if task.kind == "multi-label" else calibration_error(confidences, is_right),
         doubts={

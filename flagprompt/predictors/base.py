@@ -6,24 +6,22 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
+from flagprompt.predictors.chunks import encoded_chunks
 from flagprompt.reporting import counted, log, progress
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
 from flagprompt.tasks.examples import FITS_NONE, NOT_SURE, labelled_rows, require_whole
 
 if TYPE_CHECKING:
     from flagprompt.predictors.part import Part
-
-# Enough rows to find batches of like length, and few enough to keep memory flat.
-_ROWS_AT_ONCE = 1024
 
 Array = NDArray[Any]
 Advance = Callable[[int], None]  # is told of each row's pass through a model
@@ -56,7 +54,8 @@ class Predictor(ABC):
     trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # their digests
 
     @abstractmethod
-    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Advance) -> list[Scored]: ...
+    def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
+        """`encoded` has the same rows for each of the parts."""
 
     @property
     @abstractmethod
@@ -66,19 +65,26 @@ class Predictor(ABC):
     def predict(self, inputs: Collection[Input]) -> list[Prediction]:
         return [prediction for _, prediction in self.stream(inputs)]
 
-    def stream(self, inputs: Iterable[Input]) -> Iterator[tuple[Example, Prediction]]:
-        """Each input with its prediction, in order. Only a thousand or so are held at a time."""
+    def stream(self, inputs: Iterable[Input], eager: bool = False) -> Iterator[tuple[Example, Prediction]]:
+        """Each input with its prediction, in order. Only a few thousand are held at a time.
+
+        If `eager`, the first come at once, from smaller batches.
+        """
+        rows = cut = 0
+        for example, scored in self.raw_scores(inputs, eager):
+            rows, cut = rows + 1, cut + scored.cut
+            yield example, self._flagged(decide(self.task, example, scored))
+        if cut:
+            log.warning("%d of %s had to be cut to fit", cut, counted(rows, "row"))
+
+    def raw_scores(self, inputs: Iterable[Input], eager: bool = False) -> Iterator[tuple[Example, Scored]]:
         if isinstance(inputs, str):
             raise FlagpromptError("give a list of inputs, not one text")
         require_whole(inputs)
-        remaining, rows, cut = iter(inputs), 0, 0
+        examples = (as_example(self.task, item) for item in inputs)
         with progress("scoring", len(inputs) * len(self.parts) if isinstance(inputs, Sized) else 0) as advance:
-            while examples := [as_example(self.task, item) for item in islice(remaining, _ROWS_AT_ONCE)]:
-                for example, scored in zip(examples, self.score(examples, self.options, advance), strict=True):
-                    rows, cut = rows + 1, cut + scored.cut
-                    yield example, self._flagged(decide(self.task, example, scored))
-        if cut:
-            log.warning("%d of %s had to be cut to fit", cut, counted(rows, "row"))
+            for chunk, encoded in encoded_chunks(examples, [part.strategy for part in self.parts], eager):
+                yield from zip(chunk, self.score(encoded, self.options, advance), strict=True)
 
     def evaluate(self, examples: Sequence[Example], metrics: Mapping[str, Metric] | None = None) -> Evaluation:
         """The task's metrics and any of the caller's own, over the rows that have a label."""

@@ -36,7 +36,9 @@ def calibrate(predictor: Predictor, rows: Sequence[Example] = ()) -> None:
     rows = calibration_rows(task, rows)
     with progress("calibrating", len(rows) * len(predictor.parts)) as advance:
         for part in predictor.parts:
-            scores = np.stack([scored.scores for scored in part.score(rows, predictor.options, advance)])
+            scores = np.stack(
+                [scored.scores for scored in part.score([part.strategy(rows)], predictor.options, advance)]
+            )
             part.calibration = (-log_softmax(scores).mean(axis=0)).tolist()
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flagprompt.cloze import Batch
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Advance, Predictor, Scored
 from flagprompt.predictors.part import Part
-from flagprompt.tasks import Example
 
 
 @dataclass(kw_only=True)
@@ -19,8 +19,9 @@ class Ensemble(Predictor):
     def parts(self) -> Sequence[Part]:
         return self.members
 
-    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Advance) -> list[Scored]:
-        by_member = [member.score(examples, options, advance) for member in self.members]
+    def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
+        pairs = zip(self.members, encoded, strict=True)
+        by_member = [member.score([records], options, advance) for member, records in pairs]
         # Scores differ from log-probabilities by a constant in each row, which the softmax removes.
         return [
             Scored(np.mean([vote.scores for vote in votes], axis=0), any(vote.cut for vote in votes))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flagprompt.cloze import Batch
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Advance, Array, Predictor, Scored, log_softmax
 from flagprompt.predictors.head import Head
 from flagprompt.predictors.part import Part
-from flagprompt.tasks import Example
 
 # One model's reading of a row: a cloze, a text's embedding, or the embeddings of a pair's two texts.
 View = Sequence[Part]
@@ -24,27 +24,26 @@ class HeadPredictor(Predictor):
     def parts(self) -> Sequence[Part]:
         return [part for view in self.views for part in view]
 
-    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Advance) -> list[Scored]:
+    def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         features: dict[str, Array] = {}
-        cut = np.zeros(len(examples), dtype=bool)
+        cut, remaining = np.zeros(len(encoded[0]), dtype=bool), iter(encoded)
         for index, view in enumerate(self.views):
-            found, was_cut = read_view(view, examples, options, advance)
+            found, was_cut = read_view(view, [next(remaining) for _ in view], options, advance)
             features |= {f"{index}.{name}": feature for name, feature in found.items()}
             cut |= was_cut
         scores = self.head.scores(features)
         fits = self.head.fits(features, scores)
-        shares = [None] * len(examples) if fits is None else fits.tolist()
+        shares = [None] * len(cut) if fits is None else fits.tolist()
         return list(map(Scored, scores, cut.tolist(), shares))
 
 
 def read_view(
-    view: View, examples: Sequence[Example], options: ScoringOptions, advance: Advance
+    view: View, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance
 ) -> tuple[dict[str, Array], Array]:
     """The view's features by name, each [rows, width], and which rows were cut."""
-    cut = np.zeros(len(examples), dtype=bool)
+    cut = np.zeros(len(encoded[0]), dtype=bool)
     by_part = []
-    for part in view:
-        records = part.strategy(examples)
+    for part, records in zip(view, encoded, strict=True):
         readings = part.read(records, options, advance, states=True)
         cut |= [bool(record.cut) for record in records.records]
         found = {name: np.stack([reading.states[name] for reading in readings]) for name in readings[0].states}

@@ -31,7 +31,7 @@ class StoredModel(msgspec.Struct, kw_only=True):
 class StoredPart(msgspec.Struct, kw_only=True):
     model: _Index
     pvp: PVP
-    max_length: int
+    max_length: Annotated[int, msgspec.Meta(ge=1)]
     calibration: list[float] | None
 
 
@@ -67,10 +67,12 @@ def read_manifest(folder: Path) -> Manifest:
                     f"it has format {content.get('format')}, and this flagprompt reads format {FORMAT}"
                 )
             manifest = msgspec.convert(content, Manifest)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise FlagpromptError(f"its {MANIFEST} is damaged: {error}") from None
         if any(part.model >= len(manifest.models) for part in manifest.parts):
             raise FlagpromptError(f"its {MANIFEST} is damaged: a part names a model that is not listed")
+        if any(part.calibration and len(part.calibration) != len(manifest.task.labels) for part in manifest.parts):
+            raise FlagpromptError(f"its {MANIFEST} is damaged: a calibration doesn't fit the labels")
         if manifest.head and any(index >= len(manifest.parts) for view in manifest.head.views for index in view):
             raise FlagpromptError(f"its {MANIFEST} is damaged: the head names a part that is not listed")
         return manifest

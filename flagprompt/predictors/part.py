@@ -9,7 +9,6 @@ from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.cloze.records import yes_scores
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Advance, Array, Predictor, Scored, log_softmax
-from flagprompt.tasks import Example
 
 
 class Reading(NamedTuple):
@@ -32,8 +31,8 @@ class Part(Predictor):
         self, records: Batch, options: ScoringOptions, advance: Advance, states: bool = False
     ) -> list[Reading]: ...
 
-    def score(self, examples: Sequence[Example], options: ScoringOptions, advance: Advance) -> list[Scored]:
-        records = self.strategy(examples)
+    def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
+        [records] = encoded
         rows = [reading.scores + (self.calibration or 0) for reading in self.read(records, options, advance)]
         if self.task.kind == "multi-label" and self.strategy.pvp.verbalizer:
             rows = [yes_scores(log_softmax(row), len(row)) for row in rows]

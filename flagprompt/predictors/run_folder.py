@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 import numpy as np
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from flagprompt import __version__
@@ -115,7 +114,7 @@ def _write(predictor: Predictor, models: list[Any], folder: Path) -> list[str | 
                 save_file(arrays, partial)
         with atomic(folder / MANIFEST) as partial:
             partial.write_bytes(encoded)
-    except (OSError, SafetensorError) as error:
+    except Exception as error:  # for a full disk, the tokenizers library raises a bare one
         for name in filter(None, written):
             discard(folder / name)
         raise FlagpromptError(f"the run can't be written to {folder}: {error}") from None

@@ -43,7 +43,7 @@ class Binding:
             return {name: [[column]] for name, column in zip(needed, given, strict=True)}
         if given:
             raise FlagpromptError(f"the task {task.name} reads {listing(needed)}; give --text-column once for each")
-        return {name: self._ways(name) for name in needed}
+        return {name: task.ways_to_hold(name) for name in needed}
 
     def is_header(self, row: Sequence[str]) -> bool:
         return find_columns(self.required, row).keys() == self.required.keys()
@@ -51,7 +51,9 @@ class Binding:
     def columns(self, table: Table) -> Columns:
         """The table's own spelling of the columns of each name that it has."""
         task, required = self.task, self.required
-        optional = {name: self._ways(name) for name in [*task.choices[2:], *([task.group] if task.group else [])]}
+        optional = {
+            name: task.ways_to_hold(name) for name in [*task.choices[2:], *([task.group] if task.group else [])]
+        }
         columns = find_columns(required | optional, table.columns)
         if missing := [name for name in required if name not in columns]:
             if not (obvious := self._obvious_texts(table)):
@@ -61,19 +63,16 @@ class Binding:
             columns |= self._obvious_texts(table)  # another file with no header may have its columns in another order
         if self.with_labels:
             columns |= self._labels(table, {column for names in columns.values() for column in names})
-        for column in (column for names in columns.values() for column in names):
-            if any(re.fullmatch(rf"{re.escape(column)} \(\d+\)", other) for other in table.columns):
-                raise FlagpromptError(f"two columns are named {column!r}; rename one")
+        repeated = {twin[1] for name in table.columns if (twin := re.fullmatch(r"(.*) \(\d+\)", name, re.DOTALL))}
+        for column in (column for names in columns.values() for column in names if column in repeated):
+            raise FlagpromptError(f"two columns are named {column!r}; rename one")
         return columns
-
-    def _ways(self, name: str) -> list[list[str]]:
-        return [[way] if isinstance(way, str) else way for way in [*self.task.columns.get(name, []), name]]
 
     def _labels(self, table: Table, taken: set[str]) -> Columns:
         task, given = self.task, self.options.label_column
         if given:
             return {task.label: given_columns([given], table, "label")}
-        ways = [*self._ways(task.label), ["label"]]
+        ways = [*task.ways_to_hold(task.label), ["label"]]
         if task.kind == "multi-label":
             ways.append([as_text(label) for label in task.labels])
         usual = named_label_column(name for name in table.columns if name not in taken)
@@ -87,7 +86,7 @@ class Binding:
             return {}
         if len(task.fields) == 1:
             rows = [row.cells for row in islice(table.rows(), ROWS_TO_JUDGE_BY)]
-            labels = [self.options.label_column or task.label, *(way[0] for way in self._ways(task.label))]
+            labels = [self.options.label_column or task.label, *(way[0] for way in task.ways_to_hold(task.label))]
             labels = [name for name in labels if name == self.options.label_column or not is_numbered(name)]
             texts = [] if pair_columns(table.columns) else text_columns(table.columns, rows, labels)
             found = {task.fields[0]: texts} if texts else {}

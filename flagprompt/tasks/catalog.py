@@ -9,7 +9,7 @@ import msgspec
 
 from flagprompt.errors import FlagpromptError, located, unknown
 from flagprompt.tasks.task import Task
-from flagprompt.tasks.text_files import read_text
+from flagprompt.tasks.text_files import read_toml
 
 _BUILTIN = Path(__file__).with_name("builtin")
 
@@ -28,8 +28,8 @@ def load_task(task: str | Path | Task) -> Task:
         return msgspec.convert(_builtin_definition(str(task)), Task)
     with located(path):
         try:
-            return msgspec.convert(_with_parent({"name": path.stem, **tomllib.loads(read_text(path))}), Task)
-        except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+            return msgspec.convert(_with_parent({"name": path.stem, **read_toml(path)}), Task)
+        except msgspec.ValidationError as error:
             raise FlagpromptError(str(error).replace("`$.", "`")) from None
 
 

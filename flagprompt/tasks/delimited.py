@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from flagprompt import limits
 from flagprompt.errors import FlagpromptError
 
 DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
@@ -14,7 +15,7 @@ _SAMPLE_BLOCKS = 20
 
 Line = tuple[int, list[Any]]  # the number of the line on which a row starts, and its cells
 
-csv.field_size_limit(2**31 - 1)
+csv.field_size_limit(max(csv.field_size_limit(), limits.ROW.most))
 
 
 def top_lines(lines: Iterable[str], delimiter: str, count: int) -> list[Line]:
@@ -47,6 +48,10 @@ def split_lines(lines: Iterator[str], delimiter: str, start: int, has_quoting: b
                 yield number, cells
             number = start + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise FlagpromptError(
+                f"{limits.ROW.passed_by(f'the cell on line {number}')}; is its quote closed?"
+            ) from None
         raise FlagpromptError(
             f'line {number} has a quote that is not closed properly ({error}); inside quotes, write " as ""'
         ) from None
@@ -72,4 +77,4 @@ def is_escaped(lines: Iterator[str], width: int) -> bool:
 
 
 def _has_content(cells: list[str]) -> bool:
-    return any(cell.strip() for cell in cells)
+    return any(map(str.strip, cells))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
+from flagprompt import limits
 from flagprompt.errors import FlagpromptError, listing
 
 Label = str | bool | int | float
@@ -41,6 +42,13 @@ class Choice(NamedTuple):
     label: Label
 
 
+def check_choices(choices: Sequence[Choice]) -> None:
+    if not choices:
+        raise FlagpromptError("the row has no answers to choose from")
+    limits.CHOICES.check(len(choices), "the row")
+    limits.ANSWER.check(max(len(choice.text) for choice in choices), "a choice")
+
+
 @dataclass(frozen=True, slots=True)
 class Example:
     """One thing to classify. `label` is None if unknown, and a tuple where several may be right."""
@@ -51,7 +59,7 @@ class Example:
     group: str | None = None  # examples that a metric judges together, such as one question's answers
     id: Any = None  # set where a file's row holds several examples
     place: str = field(default="", compare=False)
-    cells: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    cells: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a streamed row's own
     soft_label: tuple[float, ...] | None = None  # each outcome's probability; training takes it over `label`
 
     @property

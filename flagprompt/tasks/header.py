@@ -81,7 +81,7 @@ def _names_columns(row: Header, rows: list[Header]) -> bool:
         cells = {label_key(other.columns[index]) for other in below if index < len(other.columns)}
         if name.strip() and label_key(name) in cells:
             return False
-    is_data = any(re.fullmatch(r"[\W\d]*\d[\W\d]*", name) for name in row.columns)
+    is_data = any(re.fullmatch(r"\W*+\d[\W\d]*+", name) for name in row.columns)
     is_data |= any(word_count(name) > 3 and not name.rstrip().endswith(("?", ":", ")")) for name in row.columns)
     return not is_data or sum(map(is_usual_name, row.columns)) > (_filled(row) == 2)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -22,6 +23,11 @@ _Cells = dict[str, Any]
 class HubData(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     path: str
     name: str | None = None
+
+    def __post_init__(self) -> None:
+        # A bare word can name one of the library's own loaders, and that for pandas reads pickles.
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path):
+            raise FlagpromptError(f"a path on the hub is OWNER/NAME, not {self.path!r:.80}")
 
 
 def hub_split(path: str | Path) -> str | None:

@@ -21,7 +21,6 @@ from flagprompt.tasks.tables import Table, name_of, read_table
 from flagprompt.tasks.task import PLACEHOLDERS, Task
 
 PAIR_FIELDS = ("first", "second")
-_MOST_LABELS = 10_000
 
 
 def read_labelled(
@@ -104,8 +103,6 @@ def task_for_labels(cells: Collection[Any], is_pair: bool, is_multi: bool | None
         raise FlagpromptError("no row has a label")
     if len(labels) == 1:
         raise FlagpromptError(f"every row has the label {as_text(labels[0])!r}, one class; training needs at least two")
-    if len(labels) > _MOST_LABELS:
-        raise FlagpromptError(f"there are {len(labels):,} different labels, and the limit is {_MOST_LABELS:,}")
     if sum(_is_fraction(label) for label in labels) > 10:
         raise FlagpromptError('the labels are continuous numbers; write a task file with kind = "regression"')
     return new_task(labels, is_pair, is_multi, allow_empty=[] in by_row)
@@ -124,7 +121,7 @@ def _distinct(cells: Iterable[Any]) -> list[Label]:
     # Beside other numbers, -1 is a class, as in -1, 0, 1. Beside words it marks a missing label.
     if "-1" in spellings and keys and all(key.lstrip("+-").isdigit() for key in keys):
         keys.add("-1")
-    ordered = sorted(keys, key=lambda key: (0, int(key), key) if key.removeprefix("-").isdecimal() else (1, 0, key))
+    ordered = sorted(keys, key=lambda key: (0, float(key), key) if key.removeprefix("-").isdecimal() else (1, 0, key))
     return [
         min(spellings[key], key=lambda label: (-spellings[key][label], as_text(label).swapcase())) for key in ordered
     ]

@@ -5,16 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from flagprompt import limits
 from flagprompt.errors import FlagpromptError
+from flagprompt.tasks.text_files import check_nesting
 
 _GAP = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)
-_CHARACTERS_AT_ONCE = 2**16
+_LONGEST_WORD = 16  # of JSON's own, such as -Infinity
 
 
-def json_rows(lines: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def json_rows(blocks: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object with its place."""
-    text, items = _Text(lines), 0
+    text, items = _Text(blocks), 0
     while text.peek():
         if not text.take("["):
             yield _checked(f"line {text.line}", text.value())
@@ -29,14 +31,15 @@ def json_rows(lines: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
 def _checked(place: str, row: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(row, dict):
         raise FlagpromptError(f"{place} is not a JSON object")
+    check_nesting(row, place)
     return place, row
 
 
 class _Text:
     """The part of a file that has been read and not yet decoded."""
 
-    def __init__(self, lines: Iterator[str]) -> None:
-        self.lines, self.buffer, self.position, self.line = lines, "", 0, 1
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self.blocks, self.buffer, self.position, self.line = blocks, "", 0, 1
 
     def peek(self) -> str:
         """The next character that is not a space, or nothing at the file's end."""
@@ -56,10 +59,15 @@ class _Text:
             try:
                 value, end = _DECODER.raw_decode(self.buffer, self.position)
             except json.JSONDecodeError as error:
-                if not self._read_more():
+                is_unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - _LONGEST_WORD
+                if is_unfinished:
+                    limits.ROW.check(len(self.buffer) - self.position, f"the object on line {self.line}")
+                if not (is_unfinished and self._read_more()):
                     raise FlagpromptError(f"line {self.line} starts JSON that is not valid: {error.msg}") from None
             except RecursionError:
-                raise FlagpromptError(f"line {self.line} is nested too deeply") from None
+                raise limits.NESTING.passed_by(f"line {self.line}") from None
+            except ValueError:
+                raise FlagpromptError(f"line {self.line} has a number of thousands of digits") from None
             else:
                 self._move_to(end)
                 return value
@@ -71,10 +79,10 @@ class _Text:
     def _read_more(self) -> bool:
         """At least double what is held, so that a long value is decoded only a few times."""
         pieces = [self.buffer[self.position :]]
-        wanted = max(len(pieces[0]), _CHARACTERS_AT_ONCE)
-        for line in self.lines:
-            pieces.append(line)
-            if (wanted := wanted - len(line)) <= 0:
+        wanted = min(len(pieces[0]), limits.ROW.most - len(pieces[0]))
+        for block in self.blocks:
+            pieces.append(block)
+            if (wanted := wanted - len(block)) <= 0:
                 break
         self.buffer, self.position = "".join(pieces), 0
         return len(pieces) > 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum
 
+from flagprompt import limits
 from flagprompt.errors import FlagpromptError, unknown
 
 
@@ -47,6 +48,11 @@ Part = str | Field | Marker
 _MARKERS = {marker.value: marker for marker in Marker}
 
 
+def literal(text: str) -> str:
+    """The text as it is written in a pattern."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def check_field_name(name: str) -> None:
     if name in _MARKERS or not re.fullmatch(r"[^{}|\s]([^{}|]*[^{}|\s])?", name):
         raise FlagpromptError(f"{name!r} can't be a field's name; pick another and map it under [columns]")
@@ -54,6 +60,7 @@ def check_field_name(name: str) -> None:
 
 def parse_pattern(pattern: str, fields: Collection[str]) -> list[Part]:
     """Split a pattern into literal text, fields and markers. `{{` and `}}` are literal braces."""
+    limits.PATTERN.check(len(pattern), "a pattern")
     parts: list[Part] = []
     for token in re.findall(r"\{\{|\}\}|\{[^{}]*\}|[{}]|[^{}]+", pattern):
         if token in ("{", "}"):

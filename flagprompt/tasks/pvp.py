@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from flagprompt import limits
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.tasks.examples import Label, as_text, label_key
 
@@ -33,6 +34,8 @@ class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
             if label_key(name) not in known:
                 raise FlagpromptError(f"verbalizer: {unknown('label', name, map(as_text, labels))}")
             by_key.setdefault(label_key(name), []).extend(map(str.strip, [words] if isinstance(words, str) else words))
+        for phrase in (phrase for phrases in by_key.values() for phrase in phrases):
+            limits.ANSWER.check(len(phrase), "a phrase of the verbalizer")
         for label in labels:
             if not all(by_key.get(label_key(label)) or [""]):
                 raise FlagpromptError(f"the verbalizer has no words for the label {as_text(label)!r}")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flagprompt.errors import FlagpromptError, listing, located, unknown
+from flagprompt.memory import without_collection
 from flagprompt.reporting import counted, log
 from flagprompt.tasks.binding import Binding, describe
-from flagprompt.tasks.examples import Choice, Dataset, Example, Label, as_text, label_key, misaligned
+from flagprompt.tasks.examples import Choice, Dataset, Example, Label, as_text, check_choices, label_key, misaligned
 from flagprompt.tasks.hub_data import hub_split, read_hub
 from flagprompt.tasks.label_sets import marked_labels
 from flagprompt.tasks.readers import READERS, Derived
@@ -18,8 +18,6 @@ from flagprompt.tasks.tables import Table, name_of, read_table
 
 if TYPE_CHECKING:
     from flagprompt.tasks.task import Task
-
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class FileRows:
@@ -49,27 +47,29 @@ class FileRows:
         return self._count
 
     def __iter__(self) -> Iterator[Example]:
-        return self._examples([])
+        return self._examples([], with_cells=True)
 
     def check(self) -> FileRows:
         """Go through the file once, so that any fault in it shows before a model is loaded."""
-        for _ in self._checked([], strict=True):
-            pass
+        names: dict[str, Any] = {}
+        for example in self._checked([], strict=True, with_cells=True):
+            names |= example.cells
+        self.cell_names = list(names)
         return self
 
     def load(self, strict: bool) -> Dataset:
         skipped: list[str] = []
-        return Dataset(list(self._checked(skipped, strict)), self.source, self.description, skipped)
+        with without_collection():
+            examples = list(self._checked(skipped, strict, with_cells=False))
+        return Dataset(examples, self.source, self.description, skipped)
 
-    def _checked(self, skipped: list[str], strict: bool) -> Iterator[Example]:
-        names: dict[str, Any] = {}
+    def _checked(self, skipped: list[str], strict: bool, with_cells: bool) -> Iterator[Example]:
         empty, count = set(self.task.fields), 0
-        for example in self._examples(skipped):
+        for example in self._examples(skipped, with_cells):
             count += 1
-            names |= example.cells
             empty = empty and {name for name in empty if not example.fields[name].strip()}
             yield example
-        self._count, self.cell_names = count, list(names)
+        self._count = count
         if len(skipped) > max(min(3, count), count // 50):
             raise FlagpromptError(f"{self.source}: too many rows don't match the header: {listing(skipped, 5)}")
         if not count:
@@ -81,15 +81,17 @@ class FileRows:
         for name in sorted(empty):
             log.warning("%s: %s is empty in every row", self.source, name)
 
-    def _examples(self, skipped: list[str]) -> Iterator[Example]:
-        place = self.source
+    def _examples(self, skipped: list[str], with_cells: bool) -> Iterator[Example]:
+        task, place = self.task, self.source
         try:
-            for row in self._table.rows():
-                if row.fault:
-                    skipped.append(row.fault)
+            for line, cells, fault in self._table.rows():
+                if fault:
+                    skipped.append(fault)
                     continue
-                place = f"{self.source}, {row.place}"
-                yield from _examples(self.task, self._values(row.cells), row.cells, place, self._with_labels)
+                place = f"{self.source}, {line}"
+                values = self._values(cells)
+                for derived in _derive(task, {**cells, **values} if task.reader else values):
+                    yield self._example(derived, cells if with_cells else None, place)
                 place = self.source
         except FlagpromptError as error:
             raise FlagpromptError(f"{place}: {error}") from None
@@ -98,29 +100,29 @@ class FileRows:
         """One row's cells under the task's names."""
         values: dict[str, Any] = {}
         for name, sources in self._columns.items():
-            present = [cells[column] for column in sources if column in cells]
-            if not present and name in self._required:
-                raise FlagpromptError(f"the row has no {sources[0]!r}")
-            if len(sources) > 1 and name == self.task.label:
+            if len(sources) == 1 and sources[0] in cells:
+                values[name] = cells[sources[0]]
+            elif len(sources) > 1 and name == self.task.label:
                 values[name] = marked_labels({column: cells.get(column) for column in sources})
-            elif present:
-                values[name] = present[0] if len(sources) == 1 else " ".join(filter(None, map(as_text, present)))
+            elif present := [cells[column] for column in sources if column in cells]:
+                values[name] = " ".join(filter(None, map(as_text, present)))
+            elif name in self._required:
+                raise FlagpromptError(f"the row has no {sources[0]!r}")
         return values
 
-
-def _examples(
-    task: Task, values: dict[str, Any], cells: Mapping[str, Any], place: str, with_labels: bool
-) -> Iterator[Example]:
-    for derived in _derive(task, {**cells, **values} if task.reader else values):
-        if task.kind == "choice" and not derived.choices:
-            raise FlagpromptError("the row has no answers to choose from")
-        fields = {name: _field_text(name, derived.fields[name]) for name in task.fields}
-        label = _parse_labels(task, derived.label, derived.choices) if with_labels else None
-        shown = cells if derived.id is None else {**derived.id, **{f"{name}_text": fields[name] for name in fields}}
-        example = Example(fields, label, derived.choices, derived.group, derived.id, place, shown)
-        if task.kind == "choice":
-            task.target(example)  # raises if the right answer is not on offer
-        yield example
+    def _example(self, derived: Derived, cells: Mapping[str, Any] | None, place: str) -> Example:
+        task, (texts, cell, choices, group, number) = self.task, derived
+        fields = {name: _field_text(name, texts[name]) for name in task.fields}
+        if cells is not None and number is not None:
+            cells = {**number, **{f"{name}_text": fields[name] for name in fields}}
+        if task.kind != "choice":
+            label = task.parse_cell(cell) if self._with_labels else None
+            return Example(fields, label, choices, group, number, place, cells or {})
+        check_choices(choices)
+        label = _right_answers(task, cell, choices) if self._with_labels else None
+        example = Example(fields, label, choices, group, number, place, cells or {})
+        task.target(example)  # raises if the right answer is not on offer
+        return example
 
 
 def _derive(task: Task, values: dict[str, Any]) -> list[Derived]:
@@ -131,33 +133,35 @@ def _derive(task: Task, values: dict[str, Any]) -> list[Derived]:
             raise FlagpromptError(f"the row has no {error}, which the {task.reader} format needs") from None
         except (TypeError, AttributeError, IndexError) as error:
             raise FlagpromptError(f"the row is not in the {task.reader} format ({error})") from None
+    group = as_text(values.get(task.group)) or None if task.group else None
+    return [Derived(values, values.get(task.label), _choices(task, values) if task.choices else (), group)]
+
+
+def _choices(task: Task, values: dict[str, Any]) -> tuple[Choice, ...]:
     cells = [values.get(name) for name in task.choices]
     if len(cells) == 1 and isinstance(cells[0], list):
         cells = cells[0]
     texts = [as_text(cell).strip() for cell in cells]
-    choices = tuple(Choice(text, label) for text, label in zip(texts, task.labels or texts, strict=False) if text)
-    return [Derived(values, values.get(task.label), choices, as_text(values.get(task.group or "")) or None)]
+    return tuple(Choice(text, label) for text, label in zip(texts, task.labels or texts, strict=False) if text)
 
 
 def _field_text(name: str, cell: Any) -> str:
+    if type(cell) is str:
+        return cell
     if isinstance(cell, list | dict):
         raise FlagpromptError(f"{name} holds a JSON {'list' if isinstance(cell, list) else 'object'}, not text")
-    text = as_text(cell)
-    # JSON can spell half of an emoji, which no tokenizer accepts.
-    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
+    return as_text(cell)
 
 
-def _parse_labels(task: Task, cell: Any, choices: Sequence[Choice]) -> Label | tuple[Label, ...] | None:
-    if task.kind == "multi-label":
-        return task.parse_label_set(cell)
-    several = task.kind == "choice" and isinstance(cell, list)
-    parsed = (_parse_label(task, item, choices) for item in (cell if several else [cell]))
+def _right_answers(task: Task, cell: Any, choices: Sequence[Choice]) -> Label | tuple[Label, ...] | None:
+    several = isinstance(cell, list)
+    parsed = (_right_answer(task, item, choices) for item in (cell if several else [cell]))
     labels = tuple(dict.fromkeys(label for label in parsed if label is not None))
     return None if not labels else labels if several else labels[0]
 
 
-def _parse_label(task: Task, cell: Any, choices: Sequence[Choice]) -> Label | None:
-    if task.kind != "choice" or task.labels:
+def _right_answer(task: Task, cell: Any, choices: Sequence[Choice]) -> Label | None:
+    if task.labels:
         return task.parse_label(cell)
     texts = [choice.text for choice in choices]
     if as_text(cell).strip() in texts:

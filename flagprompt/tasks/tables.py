@@ -11,13 +11,15 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO, Any, NamedTuple
 
-from flagprompt.errors import FlagpromptError, first_line, listing, unknown
+from flagprompt import limits
+from flagprompt.errors import FlagpromptError, first_line, listing
 from flagprompt.tasks.columns import is_usual_name
 from flagprompt.tasks.delimited import DELIMITERS, Line, is_escaped, split_lines, top_lines
 from flagprompt.tasks.examples import as_text
 from flagprompt.tasks.header import IsHeader, find_header
 from flagprompt.tasks.json_rows import json_rows
-from flagprompt.tasks.text_files import text_lines
+from flagprompt.tasks.text_files import TextFile
+from flagprompt.tasks.workbooks import read_sheets
 
 STANDARD_INPUT = Path("-")
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
@@ -66,17 +68,18 @@ def _read_file(path: Path, is_header: IsHeader, layout: Sequence[str], sheet: st
         return _read_workbook(path, is_header, layout, sheet)
     if suffix == ".parquet" or signature == b"PAR1":
         return _read_parquet(path)
-    lines = text_lines(path)
+    text = TextFile(path)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*+(\[\s*+)?\{\s*+"', next(text.blocks(), "")):
+        names: dict[str, Any] = {}
+        for _, row in json_rows(text.blocks()):
+            names |= dict.fromkeys(row)
+            limits.COLUMNS.check(len(names), "the file")
+        return Table("JSON", list(names), lambda: (Row(*row) for row in json_rows(text.blocks())))
+    return _read_text(text.lines, suffix, is_header, layout)
+
+
+def _read_text(lines: Callable[[], Iterator[str]], suffix: str, is_header: IsHeader, layout: Sequence[str]) -> Table:
     top = list(islice(lines(), 20 * _HEADER_DEPTH))
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', "".join(line[:80] for line in top)):
-        columns = list(dict.fromkeys(name for _, row in json_rows(lines()) for name in row))
-        return Table("JSON", columns, lambda: (Row(*row) for row in json_rows(lines())))
-    return _read_text(lines, top, suffix, is_header, layout)
-
-
-def _read_text(
-    lines: Callable[[], Iterator[str]], top: list[str], suffix: str, is_header: IsHeader, layout: Sequence[str]
-) -> Table:
     tops = {mark: top_lines(top, mark, _HEADER_DEPTH) for mark in ["," if suffix == ".csv" else "\t", *DELIMITERS]}
     delimiter, start, columns, is_made_up = find_header(tops, is_header, layout)
     if suffix not in (".csv", ".tsv"):
@@ -97,10 +100,12 @@ def _plain_rows(lines: Iterator[str]) -> Iterator[Row]:
 
 
 def _table(kind: str, names: list[str], lines: Callable[[], Iterator[Line]], unit: str) -> Table:
+    limits.COLUMNS.check(len(names), "the file")
     header = [name.strip() for name in names]
+    first = {name: index for index, name in reversed(list(enumerate(header)))}
     # Unnamed and repeated columns get names of their own, so that no cell is lost.
     columns = [
-        name if name and name not in header[:index] else f"{name or 'column'} ({index + 1})"
+        name if name and first[name] == index else f"{name or 'column'} ({index + 1})"
         for index, name in enumerate(header)
     ]
     width = max(index + 1 for index, name in enumerate(header) if name)
@@ -109,7 +114,8 @@ def _table(kind: str, names: list[str], lines: Callable[[], Iterator[Line]], uni
         for number, cells in lines():
             if cells == header:  # files joined end to end repeat it
                 continue
-            if len(cells) < width or any(as_text(cell).strip() for cell in cells[len(header) :]):
+            is_too_wide = len(cells) > len(header) and any(as_text(cell).strip() for cell in cells[len(header) :])
+            if len(cells) < width or is_too_wide:
                 yield Row(f"{unit} {number}", {}, f"{unit} {number} has {len(cells)} of {width} fields")
             else:
                 yield Row(f"{unit} {number}", dict(zip(columns, cells, strict=False)))
@@ -118,18 +124,7 @@ def _table(kind: str, names: list[str], lines: Callable[[], Iterator[Line]], uni
 
 
 def _read_workbook(path: Path, is_header: IsHeader, layout: Sequence[str], sheet: str | None) -> Table:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
-            if sheet is not None and sheet not in workbook.sheet_names:
-                raise unknown("sheet", sheet, workbook.sheet_names)
-            grids = {
-                name: workbook.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
-                for name in (workbook.sheet_names if sheet is None else [sheet])
-            }
-    except CalamineError as error:
-        raise FlagpromptError(f"can't be opened as a workbook: {first_line(error)}") from None
+    grids = read_sheets(path, sheet)
 
     def lines(name: str, start: int = 0) -> Iterator[Line]:
         numbered = islice(enumerate(grids[name], 1), start, None)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from flagprompt import limits
 from flagprompt.errors import FlagpromptError, listing, located, unknown
 from flagprompt.options import FileOptions
 from flagprompt.tasks.binding import Binding
@@ -70,6 +71,8 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
             raise FlagpromptError("fields must name at least one field, each of them once")
         if self.label in self.fields:
             raise FlagpromptError(f"{self.label!r} is the label, so it can't also be a field")
+        if not all(way for ways in self.columns.values() for way in ways):
+            raise FlagpromptError("an entry under [columns] names no column")
         if self.reader is not None and self.reader not in READERS:
             raise unknown("reader", self.reader, READERS)
         for name in self.fields:
@@ -78,6 +81,9 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
                 raise unknown(f"field of the {self.reader} reader", name, READERS[self.reader].fields)
 
     def _check_labels(self) -> None:
+        limits.LABELS.check(len(self.labels), "the task")
+        for label in self.labels:
+            limits.ANSWER.check(len(as_text(label)), "a label")
         if self.kind == "regression":
             if self.labels or self.range is None or not -math.inf < self.range[0] < self.range[1] < math.inf:
                 raise FlagpromptError("a regression task needs range = [lowest, highest], and no labels")
@@ -97,7 +103,7 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
         for name in self.descriptions:
             if label_key(name) not in keys:
                 raise unknown("label with a description", name, map(as_text, self.labels))
-        for label in self.label_aliases.values():
+        for label in set(self.label_aliases.values()):
             if label not in self.labels:
                 raise unknown("label in label_aliases", label, self.labels)
 
@@ -128,11 +134,20 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
         if self.range is not None:
             share = (self._parse_number(example.label) - self.range[0]) / (self.range[1] - self.range[0])
             return (1 - share, share)
+        if self.kind == "single-label" and example.label in self._targets:
+            return self._targets[example.label]
         offered = [choice.label for choice in example.choices] if self.kind == "choice" else self.labels
         is_known = all if self.kind == "multi-label" else any
         if not is_known(label in offered for label in example.right_labels):
             raise unknown("label", example.label, offered)
-        return tuple(float(outcome in example.right_labels) for outcome in self.outcomes_of(example))
+        right = set(example.right_labels)
+        target = tuple(1.0 if outcome in right else 0.0 for outcome in self.outcomes_of(example))
+        return self._targets.setdefault(example.label, target) if self.kind == "single-label" else target
+
+    @cached_property
+    def _targets(self) -> dict[Any, tuple[float, ...]]:
+        """Those made so far, for a label's rows to share."""
+        return {}
 
     def pvp(self, index: int) -> PVP:
         if not self.pvps:
@@ -158,15 +173,21 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
         given = {as_text(label): text.strip() for label, text in descriptions.items()}
         return structs.replace(self, descriptions={**self.descriptions, **given}) if given else self
 
-    def parse_label_set(self, cell: Any) -> tuple[Label, ...] | None:
-        """A multi-label row's labels, in the task's order. A blank cell is unlabeled, and an empty list has none."""
+    def ways_to_hold(self, name: str) -> list[list[str]]:
+        """How a file may hold a field or the label: each way is one column, or several to be joined."""
+        return [[way] if isinstance(way, str) else way for way in [*self.columns.get(name, []), name]]
+
+    def parse_cell(self, cell: Any) -> Label | tuple[Label, ...] | None:
+        """A row's label, or in a multi-label task, its labels in the task's order. An empty list there has none."""
+        if self.kind != "multi-label":
+            return self.parse_label(cell)
         items = split_labels(cell, lambda part: label_key(part) in self._labels_by_key)
         found = set(map(self.parse_label, items))
         return None if found == {None} else tuple(label for label in self.labels if label in found)
 
     def parse_label(self, cell: Any) -> Label | None:
         """The task's own form of a label as a file spells it, or None for a blank or a placeholder."""
-        key = label_key(cell)
+        key = cell if isinstance(cell, str) and cell in self._labels_by_key else label_key(cell)
         if key in self._labels_by_key:
             return self._labels_by_key[key]
         is_in_range = key == "-1" and self.range is not None and self.range[0] <= -1 <= self.range[1]

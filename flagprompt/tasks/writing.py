@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -41,17 +42,21 @@ def json_lines(results: Iterable[Result], abstain: bool = False) -> Iterator[str
 
 def write_predictions(path: Path, columns: Sequence[str], results: Iterable[Result], abstain: bool = False) -> None:
     """`columns` are the input's. With `abstain`, a row in doubt gets no label."""
-    suffix = path.suffix.lower()
+    if (suffix := path.suffix.lower()) not in _TABLES:
+        write_lines(path, json_lines(results, abstain))
+        return
     with atomic(path) as partial:
         if suffix == ".xlsx":
-            _write_workbook(partial, table(columns, results, abstain))
-        elif suffix in (".csv", ".tsv"):
+            partial.write_bytes(_workbook(table(columns, results, abstain)))
+        else:
             # Without the byte-order mark, Excel reads UTF-8 as Windows-1252.
             with partial.open("w", encoding="utf-8-sig", newline="") as file:
                 write_separated(file, table(columns, results, abstain), "," if suffix == ".csv" else "\t")
-        else:
-            with partial.open("w", encoding="utf-8", errors="replace") as file:
-                file.writelines(json_lines(results, abstain))
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        file.writelines(lines)
 
 
 def write_separated(file: TextIO, rows: Iterable[list[Any]], delimiter: str, line_end: str = "\r\n") -> None:
@@ -78,17 +83,25 @@ def _defused(cell: Any) -> str:
     return f"'{text}" if text.lstrip()[:1] in ("=", "+", "-", "@") and not _NUMBER.fullmatch(text) else text
 
 
-def _write_workbook(path: Path, rows: Iterable[list[Any]]) -> None:
+def _workbook(rows: Iterable[list[Any]]) -> bytes:
     from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
 
-    with Workbook(path, {"constant_memory": True, "nan_inf_to_errors": True}) as workbook:
-        sheet = workbook.add_worksheet("predictions")
-        for number, row in enumerate(rows):
-            for column, cell in enumerate(row):
-                # Excel keeps 15 digits of a number, which would change a long id.
-                if isinstance(cell, int | float) and abs(cell) < 1e15:
-                    failure = sheet.write(number, column, cell)
-                else:
-                    failure = sheet.write_string(number, column, as_text(cell).encode(errors="replace").decode())
-                if failure:
+    packed = BytesIO()  # on a full disk, XlsxWriter would leave its file open
+    try:
+        with Workbook(packed, {"constant_memory": True, "nan_inf_to_errors": True}) as workbook:
+            sheet = workbook.add_worksheet("predictions")
+            for number, row in enumerate(rows):
+                if any(_write_cell(sheet, number, column, cell) for column, cell in enumerate(row)):
                     raise FlagpromptError(f"row {number + 1} is beyond what a workbook can hold; write .csv instead")
+    except FileCreateError as error:
+        raise FlagpromptError(f"the workbook can't be written: {error}") from None
+    return packed.getvalue()
+
+
+def _write_cell(sheet: Any, row: int, column: int, cell: Any) -> int:
+    """Gives 0 if it fits."""
+    # Excel keeps 15 digits of a number, which would change a long id.
+    if isinstance(cell, int | float) and abs(cell) < 1e15:
+        return sheet.write(row, column, cell)
+    return sheet.write_string(row, column, as_text(cell).encode(errors="replace").decode())

@@ -91,13 +91,15 @@ class Checkpoints:
     @contextmanager
     def _new(self, progress: Progress) -> Iterator[Path]:
         """A folder that becomes the checkpoint once all of it is written."""
-        sweep(self._folder)
         with atomic(self._path(progress)) as partial:
             partial.mkdir()
             yield partial
             (partial / "progress.json").write_bytes(msgspec.json.encode(progress))
         for old in self._all()[: -self._keep]:
             discard(old)
+
+    def sweep(self) -> None:
+        sweep(self._folder)
 
     def clear(self) -> None:
         for path in self._all():

@@ -1,5 +1,6 @@
 """Training in one process."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flagprompt.cloze import Batch
+from flagprompt.cloze.records import sent
 from flagprompt.models import Hardware
 from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import Budget
@@ -52,20 +54,20 @@ class LocalEngine(Engine):
         loss, count = totals
         self._scaler.unscale_(self._optimizer)
         gradients = [tensor.grad for tensor in self.tensors.values() if tensor.grad is not None]
-        if count not in (0, len(batch)):
-            torch._foreach_mul_(gradients, len(batch) / count)
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        is_finite = bool(norm.isfinite())
-        if not is_finite and not self._scaler.is_enabled():
-            return StepResult(float("nan"))
-        if 0 < self._max_norm < norm:
-            torch._foreach_mul_(gradients, self._max_norm / norm)
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).to(loss.device)
+        divisor = count / len(batch)
+        if self._max_norm:
+            divisor = torch.maximum(divisor, norm / self._max_norm)
+        # The fused optimizer divides and skips by these in its own pass, so nothing has to wait for their values.
+        is_broken = ~norm.isfinite()
+        vars(self._optimizer).update(grad_scale=divisor, found_inf=is_broken.float())
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._scaler.step(self._optimizer)
+        self._optimizer.step()
         self._scaler.update()
         self._clear_gradients()
-        return StepResult(loss / (count or 1), skipped=not is_finite)
+        mean, skipped = torch.stack([loss / count, is_broken]).tolist()
+        return StepResult(math.nan) if skipped and not self._scaler.is_enabled() else StepResult(mean, bool(skipped))
 
     def _clear_gradients(self) -> None:
         kept = self._words.grad
@@ -83,8 +85,11 @@ class LocalEngine(Engine):
             for table in self._tables:
                 table.sparse = False
 
-    def _accumulate(self, batch: Batch, seed: int) -> tuple[float, float] | None:
-        """Sum the gradients of the loss per row. None if memory ran out, after making room for another try."""
+    def _accumulate(self, batch: Batch, seed: int) -> tuple[Tensor, Tensor] | None:
+        """Sum the gradients of the loss per row, and give the loss's sum and count.
+
+        None if memory ran out, after making room for another try.
+        """
         set_seed(seed)
         shapes = [self._trainee.model.shape(batch, record) for record in batch.records]
         losses, counts = [], []
@@ -98,7 +103,8 @@ class LocalEngine(Engine):
                 return None
             losses.append(loss.detach())
             counts.append(count)
-        return float(sum(losses)), float(sum(counts))
+        total = sent(torch.as_tensor(sum(counts), dtype=torch.float32), self._hardware.device)
+        return torch.stack(losses).float().sum(), total.masked_fill(total == 0, len(batch))
 
     def read(self, name: str, key: str) -> Tensor | None:
         return self._state.read(self.tensors[name], key)

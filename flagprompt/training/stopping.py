@@ -20,16 +20,32 @@ class Stopped(SystemExit):
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether SIGTERM has come, to this process or to its launcher."""
+    """Yields a function that says whether SIGTERM has come, to this process or to its launcher, or Ctrl-C.
+
+    Ctrl-C is raised again at the block's end. A second one is raised at once.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield lambda: False
         return
-    received, is_orphaned = threading.Event(), _launcher_watch()
-    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    received, is_orphaned = set(), _launcher_watch()
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.add(number)
+
+    has_usual_interrupt = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    previous = {each: signal.signal(each, note) for each in [signal.SIGTERM, *[signal.SIGINT] * has_usual_interrupt]}
     try:
-        yield lambda: received.is_set() or is_orphaned()
+        yield lambda: bool(received) or is_orphaned()
+    except Stopped:
+        if signal.SIGINT not in received:
+            raise
     finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt
 
 
 def _launcher_watch() -> Callable[[], bool]:

@@ -59,6 +59,8 @@ class Trainer:
         if current_launch() is not None:
             self._config = Config.load(self.options.deepspeed_config)
             self.options = self._config.settle(self.options)
+        if self.options.precision == "int8":
+            raise FlagpromptError("int8 is for scoring; train in another precision, and then predict in int8")
         self._hardware = Hardware.choose(self.options)
         if self.options.tensorboard is not None:
             require("tensorboard", "tensorboard")

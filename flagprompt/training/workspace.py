@@ -39,6 +39,7 @@ def open_workspace(ranks: Ranks, settings: dict[str, Any], options: TrainingOpti
     with ranks.main_holds(lambda: locked(folder)):
         _check_shared(ranks, folder)
         checkpoints = Checkpoints(folder, options.keep_checkpoints)
+        ranks.on_main(checkpoints.sweep)
         yield Workspace(
             folder, checkpoints, ranks.on_main(lambda: _starting_point(folder, checkpoints, settings, options))
         )

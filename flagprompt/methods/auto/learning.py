@@ -15,6 +15,7 @@ from flagprompt.methods.auto.voters import Voter, find_voters, head_voter
 from flagprompt.methods.job import Job
 from flagprompt.methods.prompts import label_texts
 from flagprompt.predictors.base import Array
+from flagprompt.predictors.chunks import encoded_chunks
 from flagprompt.predictors.headed import HeadPredictor, read_view
 from flagprompt.reporting import counted, log, progress
 from flagprompt.tasks import Example
@@ -23,7 +24,6 @@ _Features = dict[Candidate, dict[str, Array]]
 
 # With more rows than this, the first of them decide which models are worth running on the rest.
 _PILOT_ROWS = 600
-_ROWS_AT_ONCE = 512
 _FEWEST_UNLABELED, _MOST_UNLABELED, _MOST_UNLABELED_CHARACTERS = 50, 1000, 100_000
 
 
@@ -70,8 +70,8 @@ def read(job: Job, candidates: Sequence[Candidate], rows: Sequence[Example]) -> 
     for candidate in candidates:
         with progress(f"reading with {candidate.model_name}", len(rows) * len(candidate.view)) as advance:
             chunks = [
-                read_view(candidate.view, rows[start : start + _ROWS_AT_ONCE], job.options.for_scoring(), advance)
-                for start in range(0, len(rows), _ROWS_AT_ONCE)
+                read_view(candidate.view, encoded, job.options.for_scoring(), advance)
+                for _, encoded in encoded_chunks(iter(rows), [part.strategy for part in candidate.view])
             ]
         features[candidate] = _joined([found for found, _ in chunks])
         cut |= np.concatenate([was_cut for _, was_cut in chunks])
@@ -86,7 +86,8 @@ def name_embeddings(job: Job, candidate: Candidate) -> Array | None:
     if texts is None or candidate.is_cloze or job.task.is_pair:
         return None
     rows = [Example(dict.fromkeys(fields, "") | {fields[0]: text}) for text in texts]
-    return read_view(candidate.view, rows, job.options.for_scoring(), lambda rows: None)[0]["embedding"]
+    encoded = [part.strategy(rows) for part in candidate.view]
+    return read_view(candidate.view, encoded, job.options.for_scoring(), lambda rows: None)[0]["embedding"]
 
 
 def _joined(chunks: Sequence[dict[str, Array]]) -> dict[str, Array]:

@@ -1,0 +1,45 @@
+"""The tokens that every input begins with, which a left-to-right model need read only once."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache
+
+
+class Prefix(DynamicCache):
+    """A cache that keeps its first pass. Later passes, of any number of rows, see that and leave nothing in it."""
+
+    def __init__(self, ids: list[int], network: nn.Module) -> None:
+        super().__init__()
+        self.ids, self.is_read, self._versions = ids, False, _versions(network)
+        # Supported versions of transformers have either name.
+        self.argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
+
+    def serves(self, ids: list[int], network: nn.Module) -> bool:
+        return ids == self.ids and _versions(network) == self._versions
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *others: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        """Each is [rows, heads, tokens, head size]."""
+        if not self.is_read:
+            return super().update(keys, values, layer, *others, **named)
+        held, rows = self.layers[layer], (len(keys), -1, -1, -1)
+        return torch.cat([held.keys.expand(rows), keys], 2), torch.cat([held.values.expand(rows), values], 2)
+
+    def in_front_of(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        """The inputs of rows that were laid out without the prefix."""
+        ids, mask, length = inputs["input_ids"], inputs["attention_mask"], len(self.ids)
+        positions = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
+        return {
+            "input_ids": ids,
+            "attention_mask": functional.pad(mask, (length, 0), value=0 if mask.is_floating_point() else 1),
+            "position_ids": positions + length,
+            self.argument: self,
+        }
+
+
+def _versions(network: nn.Module) -> list[int]:
+    """They go up whenever a weight is changed."""
+    return [parameter._version for parameter in network.parameters()]
