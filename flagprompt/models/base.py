@@ -1,12 +1,12 @@
 """What every model shares: weights that load late, onto chosen hardware, and that can be saved."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,10 @@ from flagprompt.models.family import Family
 from flagprompt.models.hardware import Hardware
 from flagprompt.models.layout import Shape, Term
 from flagprompt.models.loading import fingerprint, quietly, save_network
-from flagprompt.models.prefix import Prefix
 from flagprompt.options import Adapter
+
+T = TypeVar("T")
+_MOST_DERIVED = 8
 
 
 class TokenScores(NamedTuple):
@@ -66,7 +68,7 @@ class Model(nn.Module, ABC):
         self.adapter: Adapter | None = None
         self._adapter_file: Path | None = None
         self._network: Any = None
-        self._prefix: Prefix | None = None  # the last that the network read
+        self._derived: dict[Hashable, tuple[list[int], Any]] = {}
         self._is_whole = True  # False if what is in memory is a shard, or has lost digits
         self.eval()
 
@@ -90,10 +92,10 @@ class Model(nn.Module, ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle of a frozen model leaves the weights in their files."""
         left_out: dict[str, Any] = {} if self.trained_as else {"_modules": {}, "_network": None}
-        return super().__getstate__() | left_out | {"_prefix": None}
+        return super().__getstate__() | left_out | {"_derived": {}}
 
     def train(self, mode: bool = True) -> Self:
-        self._prefix = None
+        self._derived = {}
         return super().train(mode)
 
     @property
@@ -136,7 +138,15 @@ class Model(nn.Module, ABC):
     def hold(self, network: Any, hardware: Hardware, is_whole: bool, placement: Placement | None = None) -> None:
         """With a network of None, the weights are read again when they are next needed."""
         self._network, self.hardware, self._is_whole, self.placement = network, hardware, is_whole, placement
-        self._prefix = None
+        self._derived = {}
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that is made from the weights, and kept until they change."""
+        versions = [parameter._version for parameter in self.network.parameters()]
+        if (known := self._derived.get(key)) is None or known[0] != versions:
+            known = versions, make()
+            self._derived = dict([*self._derived.items(), (key, known)][-_MOST_DERIVED:])
+        return known[1]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -123,15 +123,14 @@ class ClozeModel(Model):
         inputs = {name: sent(tensor, self.hardware.device) for name, tensor in layout.inputs.items()}
         inputs |= {name: each.to(self.hardware.dtype) for name, each in inputs.items() if each.is_floating_point()}
         if layout.prefix:
-            inputs = self._read_once(layout.prefix).in_front_of(inputs)
+            inputs = self.derived(tuple(layout.prefix), lambda: self._read_prefix(layout.prefix)).in_front_of(inputs)
         return self.read(inputs, self._tensor(slots), tokens)
 
-    def _read_once(self, ids: list[int]) -> Prefix:
-        if (prefix := self._prefix) is None or not prefix.serves(ids, self.network):
-            prefix = Prefix(ids, self.network)
-            inputs = {"input_ids": self._tensor([ids]), "attention_mask": self._tensor([[1] * len(ids)])}
-            self.read(inputs | {prefix.argument: prefix}, self._tensor([(0, 0)]), self._tensor([0]))
-            prefix.is_read, self._prefix = True, prefix
+    def _read_prefix(self, ids: list[int]) -> Prefix:
+        prefix = Prefix(len(ids), self.network)
+        inputs = {"input_ids": self._tensor([ids]), "attention_mask": self._tensor([[1] * len(ids)])}
+        self.read(inputs | {prefix.argument: prefix}, self._tensor([(0, 0)]), self._tensor([0]))
+        prefix.is_read = True
         return prefix
 
     def _tensor(self, values: Sequence[Any]) -> Tensor:

@@ -12,14 +12,11 @@ from transformers import DynamicCache
 class Prefix(DynamicCache):
     """A cache that keeps its first pass. Later passes, of any number of rows, see that and leave nothing in it."""
 
-    def __init__(self, ids: list[int], network: nn.Module) -> None:
+    def __init__(self, length: int, network: nn.Module) -> None:
         super().__init__()
-        self.ids, self.is_read, self._versions = ids, False, _versions(network)
+        self.length, self.is_read = length, False
         # Supported versions of transformers have either name.
         self.argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
-
-    def serves(self, ids: list[int], network: nn.Module) -> bool:
-        return ids == self.ids and _versions(network) == self._versions
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *others: Any, **named: Any) -> tuple[Tensor, Tensor]:
         """Each is [rows, heads, tokens, head size]."""
@@ -30,7 +27,7 @@ class Prefix(DynamicCache):
 
     def in_front_of(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
         """The inputs of rows that were laid out without the prefix."""
-        ids, mask, length = inputs["input_ids"], inputs["attention_mask"], len(self.ids)
+        ids, mask, length = inputs["input_ids"], inputs["attention_mask"], self.length
         positions = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
         return {
             "input_ids": ids,
@@ -38,8 +35,3 @@ class Prefix(DynamicCache):
             "position_ids": positions + length,
             self.argument: self,
         }
-
-
-def _versions(network: nn.Module) -> list[int]:
-    """They go up whenever a weight is changed."""
-    return [parameter._version for parameter in network.parameters()]

@@ -12,7 +12,8 @@ from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.base import Model
 from flagprompt.models.batching import Budget
-from flagprompt.models.products import has_onednn, multiplying_in
+from flagprompt.models.int8 import quantize
+from flagprompt.models.products import Product, has_onednn, multiplying_by, onednn_product
 
 Scores = NDArray[np.float64]  # [labels]
 Arrays = dict[str, NDArray[np.float32]]  # what a pass gives for one record
@@ -51,10 +52,9 @@ def in_batches(
 ) -> list[Arrays]:
     """`work` gives tensors with a row for each record. They are fetched last, so that a GPU is never left idle."""
     shapes = [model.shape(records, record) for record in records.records]
-    pending, hardware = dict.fromkeys(range(len(records))), model.hardware
+    pending = dict.fromkeys(range(len(records)))
     results: list[tuple[list[int], dict[str, Tensor]]] = []
-    is_direct = model.placement is None and has_onednn(hardware.device)
-    with model.evaluating(), multiplying_in(hardware.precision if is_direct else None):
+    with model.evaluating(), multiplying_by(_product(model)):
         while remaining := list(pending):
             for group in budget.plan([shapes[index] for index in remaining]):
                 indices = [remaining[position] for position in group]
@@ -72,6 +72,13 @@ def in_batches(
             for index, row in zip(indices, tensor.cpu().numpy(), strict=True):
                 rows[index][name] = row
     return rows
+
+
+def _product(model: Model) -> Product | None:
+    if model.hardware.precision == "int8":
+        return model.derived("int8", lambda: quantize(model))
+    is_plain = model.hardware.precision == "fp32" and model.placement is None
+    return onednn_product if is_plain and has_onednn(model.hardware.device) else None
 
 
 def _checked_scores(model: Model, records: Batch, rows: list[Arrays]) -> list[Scores]:
