@@ -4,9 +4,10 @@ VENV ?= .venv
 TORCH_INDEX ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+OLDEST := $(VENV)/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow test-oldest lint
 
 setup: $(INSTALLED)
 
@@ -25,6 +26,11 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# The oldest supported transformers goes in a folder of its own, in front of the environment's.
+test-oldest: setup
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(OLDEST) transformers==5.17.0 'huggingface_hub<2'
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

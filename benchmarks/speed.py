@@ -2,11 +2,11 @@
 
 import logging
 
+import transformers
+
 import speed_loops
 import speed_paths
 import speed_peers
-import transformers
-
 from common import parser, print_machine
 
 CASES = {

@@ -11,7 +11,6 @@ from statistics import median
 
 import torch
 import transformers
-from speed_loops import CPU, MODEL
 
 from common import in_own_process, judged, report, seconds, share_of_limit
 from flagprompt import (
@@ -29,6 +28,7 @@ from flagprompt import (
     zero_shot,
 )
 from flagprompt.methods.prompts import spelt_out
+from speed_loops import CPU, MODEL
 
 RAW = PromptOptions(pattern=(0,), calibrate=False)
 QQP_ROWS = 364_000

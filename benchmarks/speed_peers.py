@@ -10,12 +10,12 @@ import numpy as np
 import torch
 import transformers
 from msgspec.structs import replace
-from speed_loops import CPU
 
 import flagprompt
 from common import in_own_process, judged, report, seconds, share_of_limit
 from flagprompt import ClozeClassifier, ClozeModel, PromptOptions, load_task, read_labelled
 from flagprompt.methods.prompts import spelt_out
+from speed_loops import CPU
 
 
 def harness_python(folder):

@@ -14,7 +14,6 @@ if sys.platform != "linux":
 
 import crashing
 from crashing import Job, command, leftovers, result, succeed
-
 from samples import as_csv, reviews
 
 KILLS = pytest.mark.parametrize("kills", [2, pytest.param(17, marks=pytest.mark.slow)])
