@@ -29,7 +29,7 @@ test-slow: setup
 
 # The oldest supported transformers goes in a folder of its own, in front of the environment's.
 test-oldest: setup
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(OLDEST) transformers==5.17.0 'huggingface_hub<2'
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(OLDEST) transformers==5.17.0
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
