@@ -3,15 +3,17 @@
 import re
 import shlex
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from flagprompt import Task
+from flagprompt import Task, load_run
 from flagprompt.experiments.definition import load_experiment
 from flagprompt.hub import fetch
+from launching import deepspeed, started
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,6 +45,16 @@ def test_commands(checkout, cli, page, evaluations):
     outputs = [cli(*shlex.split(line)[1:]).out for line in lines]
     assert sum("\naccuracy: " in output for output in outputs) == evaluations
     assert len(outputs) > 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
+def test_the_readmes_launcher_job(checkout, tiny):
+    [line] = [block for block in blocks("sh", [ROOT / "README.md"]) if block.startswith("deepspeed --num_gpus 2 ")]
+    words = [*deepspeed(2), *shlex.split(line.replace("\\\n", " "))[3:], "--model", tiny("roberta"), "--steps", 2]
+    shutil.copy(ROOT / "deepspeed.json", checkout)
+    with started(words, checkout / "log") as job:
+        assert job.wait() == 0, job.output
+    assert load_run("sharded").training["hardware"].startswith("2 x cpu")
 
 
 def test_the_demos_commands(checkout, cli):
