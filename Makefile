@@ -28,9 +28,10 @@ test-slow: setup
 	$(BIN)/pytest -m slow
 
 # The oldest supported transformers goes in a folder of its own, in front of the environment's.
+# It brings an older hub client, which lacks the newer one's pytest plugin.
 test-oldest: setup
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(OLDEST) transformers==5.17.0
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --numprocesses 2 --dist loadfile
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .
