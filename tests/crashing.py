@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import time
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ def _logged(log, largest_file, function, arguments):
     import resource
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
     # A pipe, since the cap on files would apply to a log too.
     os.dup2(log.fileno(), 1)
     os.dup2(log.fileno(), 2)

@@ -18,6 +18,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import estimator_checks
 
 from flagprompt import ClozeClassifier, FlagpromptError
+from flagprompt.classifier.inputs import Frame
 from flagprompt.cli import app
 from samples import TOPICS, topical
 
@@ -75,7 +76,7 @@ class OnNumbers(ClozeClassifier):
         return tags
 
     def _spelt(self, X):
-        if np.asarray(X).dtype.kind == "U":
+        if isinstance(X, Frame) or np.asarray(X).dtype.kind == "U":
             return X
         return [" ".join(f"{number:.1f}" for number in np.atleast_1d(row)[:3]) for row in np.asarray(X)]
 
