@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from flagprompt import PVP, ClozeModel, Example, FlagpromptError, PromptOptions, ScoringOptions, Task, zero_shot
+from flagprompt.models.batching import Budget
+from flagprompt.models.layout import Shape
 from reference import softmax
 from samples import MULTI, SINGLE, TEXTS, choice_rows, choice_task, probabilities, reviews, sentiment
 
@@ -44,6 +46,16 @@ def test_a_thousand_answers_are_scored_in_bounded_batches(tiny):
     two = probabilities(zero_shot(sentiment(pattern, {"a": "one 3", "b": "one 998"}), model, RAW, FP32), TEXTS[:1])
     assert max(sizes) <= 2048
     assert many[[3, 998]] / many[[3, 998]].sum() == pytest.approx(two, abs=1e-4)
+
+
+def test_very_many_rows_are_drawn_and_scored_a_few_at_a_time(tiny):
+    predictor, sizes, rows = zero_shot(sentiment(), tiny("bert"), RAW, FP32), [], iter(TEXTS[:1] * 10_000)
+    predictor.model.network.register_forward_pre_hook(
+        lambda _, __, inputs: sizes.append(inputs["input_ids"].numel()), with_kwargs=True
+    )
+    next(predictor.stream(rows))
+    assert max(sizes) <= 2048 < sum(sizes)
+    assert len(list(rows)) > 7000
 
 
 def test_a_left_to_right_model_reads_the_context_once(tiny):
@@ -78,6 +90,13 @@ def test_a_batch_that_does_not_fit_is_split(tiny):
     room[0] = 0
     with pytest.raises(FlagpromptError, match="a single row doesn't fit"):
         predictor.predict(TEXTS)
+
+
+def test_a_rank_does_not_split_a_batch_that_the_others_are_waiting_for(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(FlagpromptError, match="batch_size when only scoring"):
+        Budget(tokens=100, padding=10).shrink([Shape(1, 50), Shape(1, 50)])
 
 
 def test_threads_can_share_a_predictor(tiny):
