@@ -144,7 +144,7 @@ def find_texts(
 ) -> tuple[list[str], bool]:
     """The columns with the text, and whether they are a pair."""
     if not rows:
-        raise FlagpromptError("the file has no rows that match its header")
+        raise FlagpromptError("the file has no rows" + " that match its header" * bool(table.columns))
     taken = [files.label_column] if files.label_column else roles.named_label_column(table.columns)
     usual_pair = roles.pair_columns(table.columns)
     if files.text_column:
