@@ -135,6 +135,7 @@ def check_full_disk(model, folder, disk, leave):
         fail(room, *words, "--out", run, "--resume")
         assert "resuming after step 2" in succeed(*words, "--out", run, "--resume").output
         assert result(run) == expected
+    shutil.rmtree(run / "checkpoints")  # which --overwrite would delete, and so make room
     size = next(run.glob("model-*/model.safetensors")).stat().st_size
     for room in (0, 5000, size - 5000, *([size + 16_000] if leave is filling_up else [])):
         fail(room, *words, "--out", run, "--overwrite", "--seed", 1, "--save-interval", 99)
