@@ -32,8 +32,8 @@ def tiny_defaults(request, tiny, monkeypatch):
     """auto picks tiny models, except in tests marked real_models."""
     if request.node.get_closest_marker("real_models"):
         return
-    defaults = {"LANGUAGE_MODEL": "flan", "ENCODER": "distilbert", "SMALL_ENCODER": "bert"}
-    for constant, name in (defaults | {"MULTILINGUAL_ENCODER": "xlm-roberta"}).items():
+    defaults = {"LANGUAGE_MODEL": "flan", "ENCODER": "distilbert", "SMALL_ENCODER": "xlm-roberta"}
+    for constant, name in (defaults | {"MULTILINGUAL_ENCODER": "roberta"}).items():
         monkeypatch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(tiny(name)))
     monkeypatch.setattr("flagprompt.methods.auto.LANGUAGE_MODEL", str(tiny("flan")))
 

@@ -128,12 +128,13 @@ def test_unlabeled_rows_teach_an_encoder_where_that_helps():
 
 
 def test_other_languages_get_a_model_that_reads_them(tiny):
+    assert str(tiny("roberta")) not in models_of(fit(TASK, topical(9)))  # jumbled English is English
     german = [Example({"text": "Ich kann mich seit gestern nicht mehr anmelden, bitte helfen Sie mir."})]
-    assert models_of(fit(TASK, topical(9) + german)) == [str(tiny("flan")), str(tiny("xlm-roberta"))]
+    assert models_of(fit(TASK, topical(9) + german)) == [str(tiny("flan")), str(tiny("roberta"))]
     russian = [
         Example({"text": f"Я не могу войти в свой аккаунт {n} дней"}, row.label) for n, row in enumerate(topical(9))
     ]
-    assert models_of(fit(TASK, russian)) == [str(tiny("xlm-roberta"))]
+    assert models_of(fit(TASK, russian)) == [str(tiny("roberta"))]
 
 
 def test_multi_label(tmp_path):

@@ -9,6 +9,8 @@ from flagprompt.tasks import Example
 _MARGIN = 10
 _LEAST_SHARE = 0.02
 _CHARACTERS = 300
+# No language at all, and Nigerian Pidgin, which is what English words out of their usual order pass for.
+_AS_ENGLISH = ("zxx", "pcm")
 
 
 def other_languages(examples: Sequence[Example]) -> dict[str, float]:
@@ -19,7 +21,7 @@ def other_languages(examples: Sequence[Example]) -> dict[str, float]:
     for example in examples:
         ranking = py3langid.rank(" ".join(text[:_CHARACTERS] for text in example.fields.values()))
         (best, score), english = ranking[0], dict(ranking)["en"]
-        if score - english > _MARGIN and best != "zxx":  # which stands for no language
+        if score - english > _MARGIN and best not in _AS_ENGLISH:
             counts[best] += 1
     if counts.total() < _LEAST_SHARE * len(examples):
         return {}
