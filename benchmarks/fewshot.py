@@ -5,7 +5,7 @@ from statistics import fmean
 from common import parser, print_machine, report
 from flagprompt import AutoOptions, fit, read_labelled
 from flagprompt.predictors.analysis import analyse
-from flagprompt.predictors.single import ModelPredictor
+from flagprompt.predictors.single import TorchScorer
 
 # SetFit 1.2 with paraphrase-mpnet-base-v2 at its defaults, on each set's first sample. It was capped at 150 steps on
 # banking77 and goemotions.
@@ -16,7 +16,7 @@ SEEN_BY_FLAN = ("sst5", "agnews", "trec")
 
 def remember_readings():
     """The models are frozen, so a set's three runs can share what a model makes of a test row."""
-    read, known = ModelPredictor.read, {}
+    read, known = TorchScorer.read, {}
 
     def remembering(part, records, *arguments, **named):
         keys = [(part.model.source.name, *row.before, *row.after, row.answers) for row in records.records]
@@ -24,7 +24,7 @@ def remember_readings():
         known.update(zip(new, read(part, records.of(new.values()), *arguments, **named), strict=True))
         return [known[key] for key in keys]
 
-    ModelPredictor.read = remembering
+    TorchScorer.read = remembering
 
 
 def measure(train, test, unlabeled, fast):
@@ -32,7 +32,7 @@ def measure(train, test, unlabeled, fast):
     extra = task.read(unlabeled) if unlabeled else ()
     predictor, examples = fit(task, rows, unlabeled=extra, auto=AutoOptions(fast=fast)), task.read(test)
     predictions = predictor.predict(examples)
-    value = predictor.judge(examples, predictions).metrics[task.metric_names[0]]
+    value = predictor.evaluate(examples, predictions=predictions).metrics[task.metric_names[0]]
     estimate = predictor.training["estimate"]
     return {
         "value": 100 * value,

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from common import parser, print_machine, report
 from flagprompt import fit, read_labelled
-from flagprompt.tasks.inference import new_task
+from flagprompt.tasks.data.infer_task import new_task
 
 
 def main():

@@ -27,7 +27,7 @@ from flagprompt import (
     read_labelled,
     zero_shot,
 )
-from flagprompt.methods.prompts import spelt_out
+from flagprompt.cloze.default_patterns import spelt_out
 from speed_loops import CPU, MODEL
 
 RAW = PromptOptions(pattern=(0,), calibrate=False)

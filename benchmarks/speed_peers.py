@@ -14,7 +14,7 @@ from msgspec.structs import replace
 import flagprompt
 from common import in_own_process, judged, report, seconds, share_of_limit
 from flagprompt import ClozeClassifier, ClozeModel, PromptOptions, load_task, read_labelled
-from flagprompt.methods.prompts import spelt_out
+from flagprompt.cloze.default_patterns import spelt_out
 from speed_loops import CPU
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from flagprompt import Task, load_run
 from flagprompt.experiments.definition import load_experiment
-from flagprompt.hub import fetch
+from flagprompt.utils.hub import fetch
 from launching import deepspeed, started
 
 ROOT = Path(__file__).parents[1]

@@ -29,9 +29,9 @@ from flagprompt import (
     load_task,
     zero_shot,
 )
+from flagprompt.cloze.default_patterns import with_written_pvps
 from flagprompt.cloze.filling import fill
 from flagprompt.cloze.template import Template
-from flagprompt.methods.prompts import with_written_pvps
 from flagprompt.tasks.pattern import Field, Marker, literal, parse_pattern
 from samples import MULTI, OFFICIAL, SINGLE, probabilities, sentiment
 
@@ -140,7 +140,7 @@ CELL = st.text(st.characters(categories=["L", "N", "P", "S", "Zs"], include_char
 @cases(40)
 @given(rows=st.lists(st.tuples(CELL, st.sampled_from(list(SINGLE))), min_size=1, max_size=8))
 def test_what_is_written_is_read_back(tmp_path, monkeypatch, suffix, rows):
-    monkeypatch.setattr("flagprompt.tasks.text_files._BLOCK", 64)  # so that values straddle blocks
+    monkeypatch.setattr("flagprompt.io.text_files._BLOCK", 64)  # so that values straddle blocks
     write_rows(tmp_path / f"rows.{suffix}", rows)
     assert [(row.fields["text"], row.label) for row in sentiment().read(tmp_path / f"rows.{suffix}")] == rows
 

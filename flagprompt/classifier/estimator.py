@@ -26,7 +26,7 @@ from flagprompt.options import (
 )
 from flagprompt.predictors.base import Array, Predictor
 from flagprompt.tasks import Example, Prediction, Task, load_task, sample_shots
-from flagprompt.tasks.inference import task_for_labels
+from flagprompt.tasks.data.infer_task import task_for_labels
 
 Group = TypeVar("Group", bound=Options)
 
@@ -137,7 +137,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
     @classmethod
     def load(cls, folder: str | Path, **parameters: Any) -> Self:
         """Open any run that has a fixed set of labels. `parameters` say how to run it, such as its `device`."""
-        from flagprompt.predictors.loading import load_run
+        from flagprompt.predictors.runs.load import load_run
 
         classifier = cls(**parameters)
         predictor = classifier.predictor_ = load_run(folder, classifier._options(ScoringOptions), classifier.max_length)

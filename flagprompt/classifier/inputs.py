@@ -7,12 +7,12 @@ import numpy as np
 from scipy.sparse import issparse
 
 from flagprompt.errors import FlagpromptError, listing
+from flagprompt.io.tables import Row, Table
 from flagprompt.options import FileOptions, TaskOptions
 from flagprompt.tasks import Example, Task
-from flagprompt.tasks.binding import Binding
-from flagprompt.tasks.inference import find_texts
-from flagprompt.tasks.reading import FileRows
-from flagprompt.tasks.tables import Row, Table
+from flagprompt.tasks.data.binding import Binding
+from flagprompt.tasks.data.infer_task import find_texts
+from flagprompt.tasks.data.reading import FileRows
 
 
 class Frame(NamedTuple):

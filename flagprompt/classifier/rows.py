@@ -10,9 +10,9 @@ from flagprompt.classifier.targets import Targets
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import FileOptions, TaskOptions
 from flagprompt.tasks import Example, Task
-from flagprompt.tasks.binding import given_columns
-from flagprompt.tasks.columns import label_column
-from flagprompt.tasks.inference import task_for_labels, with_columns
+from flagprompt.tasks.data.binding import given_columns
+from flagprompt.tasks.data.columns import label_column
+from flagprompt.tasks.data.infer_task import task_for_labels, with_columns
 
 
 @dataclass(frozen=True)

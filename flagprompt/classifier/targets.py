@@ -11,8 +11,8 @@ from sklearn.utils.validation import column_or_1d
 from flagprompt.classifier.inputs import as_list
 from flagprompt.predictors.base import Array
 from flagprompt.tasks import Label, Task
+from flagprompt.tasks.data.label_sets import split_labels
 from flagprompt.tasks.examples import label_key
-from flagprompt.tasks.label_sets import split_labels
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from flagprompt import __version__
 from flagprompt.cli import evaluate, experiment, export, predict, search, show, tasks, train
 from flagprompt.cli.flags import with_option_groups
 from flagprompt.errors import FlagpromptError
-from flagprompt.launch import current_launch, is_main_rank
+from flagprompt.utils.launch import current_launch, is_main_rank
 
 # Plain help text: loading rich would double the time that --help takes.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)

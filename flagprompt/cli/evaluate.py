@@ -9,12 +9,12 @@ import typer
 
 from flagprompt.cli.printing import print_analysis
 from flagprompt.cli.requests import Request
-from flagprompt.launch import is_main_rank
 from flagprompt.options import DoubtOptions
-from flagprompt.reporting import counted, log
 from flagprompt.tasks import Dataset
+from flagprompt.tasks.data.reading import FileRows
 from flagprompt.tasks.examples import labelled_rows
-from flagprompt.tasks.reading import FileRows
+from flagprompt.utils.launch import is_main_rank
+from flagprompt.utils.reporting import counted, log
 
 
 def evaluate(
@@ -41,7 +41,7 @@ def evaluate(
     predictor.doubt = doubt
     labelled = labelled_rows(examples)
     predictions = predictor.predict(labelled)
-    evaluation = predictor.judge(examples, predictions)
+    evaluation = predictor.evaluate(examples, predictions=predictions)
     analysis = analyse(predictor.task, labelled, predictions, mistakes)
     if evaluation.unlabeled:
         log.info("left out %s with no label", counted(evaluation.unlabeled, "row"))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.reporting import aligned, counted
+from flagprompt.utils.reporting import aligned, counted
 
 
 def experiment(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.reporting import log
+from flagprompt.utils.reporting import log
 
 
 def export(
@@ -15,8 +15,8 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
     """Write a run as ONNX, so that it predicts without torch."""
-    from flagprompt.predictors.export import export_onnx
-    from flagprompt.predictors.loading import load_run
+    from flagprompt.predictors.onnx.export import export_onnx
+    from flagprompt.predictors.runs.load import load_run
 
     export_onnx(load_run(run), out, overwrite)
     log.info("exported to %s; give that folder to --run", out)

@@ -12,12 +12,9 @@ import typer
 from flagprompt.cli.flags import DataFile
 from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
-from flagprompt.launch import is_main_rank
 from flagprompt.options import DoubtOptions, FileOptions, ScoringOptions
-from flagprompt.reporting import counted, log
-from flagprompt.tasks.reading import FileRows
-from flagprompt.tasks.submissions import SUFFIXES, Benchmark, submission_lines
-from flagprompt.tasks.writing import (
+from flagprompt.tasks.benchmarks.submissions import SUFFIXES, Benchmark, submission_lines
+from flagprompt.tasks.data.predictions import (
     Result,
     check_destination,
     json_lines,
@@ -26,6 +23,9 @@ from flagprompt.tasks.writing import (
     write_predictions,
     write_separated,
 )
+from flagprompt.tasks.data.reading import FileRows
+from flagprompt.utils.launch import is_main_rank
+from flagprompt.utils.reporting import counted, log
 
 OutFile = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help=".csv, .tsv, .xlsx or .jsonl. Default: standard output.")

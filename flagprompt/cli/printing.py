@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flagprompt.errors import listing
-from flagprompt.reporting import aligned, counted, printable
 from flagprompt.tasks import Example, Task
 from flagprompt.tasks.examples import as_text
+from flagprompt.utils.reporting import aligned, counted, printable
 
 if TYPE_CHECKING:
     from flagprompt.predictors.analysis import Analysis

@@ -12,11 +12,11 @@ from flagprompt.cli.flags import DataFile, LabelNames, ModelName, RunFolder, Tas
 from flagprompt.cli.printing import label_counts
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.options import DEFAULT_MODEL, AutoOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
-from flagprompt.reporting import log, printable
 from flagprompt.tasks import Dataset, Example, Task, load_task, read_labelled
-from flagprompt.tasks.binding import Binding
-from flagprompt.tasks.inference import stream_for_labels
-from flagprompt.tasks.reading import FileRows
+from flagprompt.tasks.data.binding import Binding
+from flagprompt.tasks.data.infer_task import stream_for_labels
+from flagprompt.tasks.data.reading import FileRows
+from flagprompt.utils.reporting import log, printable
 
 if TYPE_CHECKING:
     from flagprompt.predictors.base import Predictor
@@ -98,7 +98,7 @@ class Request:
                 "--fast, --embedding-model, --pair, --multi-label and --describe go with training a run"
             )
 
-        from flagprompt.predictors.loading import load_run
+        from flagprompt.predictors.runs.load import load_run
 
         predictor = load_run(run, self.options, self.prompt.max_length)
         if self.task_name is not None:

@@ -10,8 +10,8 @@ from flagprompt.cli.flags import ModelName, TaskName
 from flagprompt.cli.requests import read_training
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import FileOptions, PromptOptions, ScoringOptions, TaskOptions
-from flagprompt.reporting import counted, log, printable
-from flagprompt.storage import atomic
+from flagprompt.utils.reporting import counted, log, printable
+from flagprompt.utils.storage import atomic
 
 
 def search(

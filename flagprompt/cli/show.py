@@ -11,15 +11,15 @@ from flagprompt.cli.flags import DataFile, ModelName, TaskName
 from flagprompt.cli.printing import label_counts
 from flagprompt.cli.requests import named_task
 from flagprompt.errors import FlagpromptError, listing
-from flagprompt.launch import current_launch
 from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions, TaskOptions
-from flagprompt.reporting import counted, printable
 from flagprompt.tasks import Dataset, Example, Task
+from flagprompt.tasks.data.infer_task import read_any
 from flagprompt.tasks.examples import as_text
-from flagprompt.tasks.inference import read_any
+from flagprompt.utils.launch import current_launch
+from flagprompt.utils.reporting import counted, printable
 
 if TYPE_CHECKING:
-    from flagprompt.predictors.part import Part
+    from flagprompt.predictors.scorer import Scorer
 
 _TOP_WORDS = 8
 
@@ -65,7 +65,7 @@ def _show_file(task: Task, examples: Dataset, why_unlabeled: str) -> None:
 def _show_clozes(
     task: Task, examples: Dataset, rows: int, name: str, prompt: PromptOptions, options: ScoringOptions
 ) -> None:
-    from flagprompt.methods.prompts import with_written_pvps
+    from flagprompt.cloze.default_patterns import with_written_pvps
     from flagprompt.models import ClozeModel
     from flagprompt.predictors.zero_shot import zero_shot
 
@@ -82,7 +82,7 @@ def _show_clozes(
             _show_row(part, example)
 
 
-def _show_row(predictor: Part, example: Example) -> None:
+def _show_row(predictor: Scorer, example: Example) -> None:
     import torch
 
     tokenizer, batch = predictor.strategy.tokenizer, predictor.strategy([example])

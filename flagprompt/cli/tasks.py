@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.reporting import aligned
 from flagprompt.tasks import Task, builtin_tasks, load_task
 from flagprompt.tasks.examples import as_text
+from flagprompt.utils.reporting import aligned
 
 
 def tasks(name: Annotated[str | None, typer.Argument(help="A task to describe in full.")] = None) -> None:

@@ -2,7 +2,7 @@
 
 from flagprompt.cloze.collate import CollateStrategy, collate_strategy, head_strategy, probe_strategy
 from flagprompt.cloze.records import Batch, Record
-from flagprompt.cloze.tokenizer import COMMANDS, CommandToken, InputForm, TokenizerAdapter
+from flagprompt.cloze.tokenization.tokenizer import COMMANDS, CommandToken, InputForm, TokenizerAdapter
 
 __all__ = [
     "COMMANDS",

@@ -12,15 +12,15 @@ from flagprompt.cloze.demonstrations import DemonstrationPool, encode_solved
 from flagprompt.cloze.filling import Filled, fill
 from flagprompt.cloze.records import Answer, Batch, Record
 from flagprompt.cloze.template import Template
-from flagprompt.cloze.tokenizer import TokenizerAdapter
+from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
 from flagprompt.errors import FlagpromptError, listing, located
-from flagprompt.memory import without_collection
-from flagprompt.reporting import counted
 from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.examples import as_text, check_choices
 from flagprompt.tasks.pattern import parse_pattern
 from flagprompt.tasks.pvp import Demonstration
+from flagprompt.utils.memory import without_collection
+from flagprompt.utils.reporting import counted
 
 _USUAL_MOST_TOKENS = 2048
 _ROWS_AT_ONCE = 2048

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from random import Random
 
 from flagprompt.cloze.filling import fill
-from flagprompt.cloze.tokenizer import TokenizerAdapter
+from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
 from flagprompt.errors import FlagpromptError
 from flagprompt.tasks import PVP, Choice, Example, Task

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flagprompt.cloze.tokenizer import TokenizerAdapter
+from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.errors import FlagpromptError
 from flagprompt.tasks import Example
 from flagprompt.tasks.pattern import KEEP, Field, Marker, Part, is_punctuation

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flagprompt.cloze.filling import fill
-from flagprompt.cloze.tokenizer import TokenizerAdapter
+from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.tasks import Example
 from flagprompt.tasks.pattern import Field, Part, literal
 

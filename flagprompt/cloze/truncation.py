@@ -5,7 +5,7 @@ from itertools import chain, compress
 from typing import NamedTuple
 
 from flagprompt.cloze.filling import Filled, Piece, Segment
-from flagprompt.cloze.tokenizer import TokenizerAdapter
+from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.errors import FlagpromptError
 
 # Tokens this long on average don't occur in text, so a huge field can be clipped before it is tokenized.

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from flagprompt.errors import FlagpromptError, located, unknown
+from flagprompt.io.text_files import read_toml
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TrainingOptions
-from flagprompt.tasks.text_files import read_toml
 
 _Count = Annotated[int, Meta(ge=1)]
 _Patterns = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)] | Literal["all"]

@@ -12,8 +12,8 @@ from typing import Any
 
 import flagprompt
 from flagprompt.errors import FlagpromptError
-from flagprompt.hub import fetch
 from flagprompt.models.loading import fingerprint
+from flagprompt.utils.hub import fetch
 
 
 @cache

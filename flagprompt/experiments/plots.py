@@ -7,8 +7,8 @@ from typing import Any
 
 from flagprompt.errors import FlagpromptError, require
 from flagprompt.experiments.reports import Result, grouped
-from flagprompt.reporting import log
-from flagprompt.storage import atomic
+from flagprompt.utils.reporting import log
+from flagprompt.utils.storage import atomic
 
 _PANELS_ACROSS = 3
 

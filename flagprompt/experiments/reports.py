@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from flagprompt.storage import atomic
-from flagprompt.tasks.writing import write_separated
+from flagprompt.tasks.data.predictions import write_separated
+from flagprompt.utils.storage import atomic
 
 Result = dict[str, Any]  # one cell's
 

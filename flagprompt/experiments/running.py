@@ -13,16 +13,16 @@ from flagprompt.experiments.definition import load_experiment
 from flagprompt.experiments.grid import Cell, lay_out
 from flagprompt.experiments.plots import draw_plots
 from flagprompt.experiments.reports import Result, write_reports
-from flagprompt.launch import current_launch
-from flagprompt.memory import release
 from flagprompt.methods import Method, fit
 from flagprompt.methods.catalog import METHODS
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.predictors.manifest import MANIFEST
-from flagprompt.predictors.run_folder import locked
-from flagprompt.reporting import log
-from flagprompt.storage import atomic, discard, sweep
+from flagprompt.predictors.runs.manifest import MANIFEST
+from flagprompt.predictors.runs.save import locked
+from flagprompt.utils.launch import current_launch
+from flagprompt.utils.memory import release
+from flagprompt.utils.reporting import log
+from flagprompt.utils.storage import atomic, discard, sweep
 
 
 def run_experiment(

@@ -11,11 +11,11 @@ from random import Random
 from flagprompt.errors import FlagpromptError
 from flagprompt.experiments.definition import Experiment, TaskEntry
 from flagprompt.options import FileOptions
-from flagprompt.reporting import counted, log
 from flagprompt.tasks import Example, Task, compute_metrics, load_task, sample_shots
+from flagprompt.tasks.data.hub_data import hub_split
 from flagprompt.tasks.examples import labelled_rows
-from flagprompt.tasks.hub_data import hub_split
 from flagprompt.tasks.sampling import sample_rows
+from flagprompt.utils.reporting import counted, log
 
 
 @dataclass(frozen=True)

@@ -40,4 +40,4 @@ def fit(
     check_options(method, job.task, job.changed_options())
     if unlabeled and not job.prompt.calibrate and traits_of(method).unlabeled == "calibrates if told":
         raise FlagpromptError(f"{method} uses unlabeled rows only to calibrate; add --calibrate, or leave them out")
-    return import_module(f"{__name__}.{method.replace('-', '_')}").fit(job)
+    return import_module(f"{__name__}.{traits_of(method).module}").fit(job)

@@ -10,7 +10,7 @@ from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.methods.job import Job
 from flagprompt.methods.masking import Corrupted, maskable, require_masked, score_with
 from flagprompt.models import Model
-from flagprompt.models.layout import Term
+from flagprompt.models.families.layout import Term
 from flagprompt.predictors.base import Predictor
 from flagprompt.training import Objective
 

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from flagprompt.errors import FlagpromptError, listing, unknown
-from flagprompt.launch import current_launch
 from flagprompt.options import AutoOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.tasks import Task
+from flagprompt.utils.launch import current_launch
 
 
 class Traits(NamedTuple):
+    module: str  # in this package; it has the method's `fit(job)`
     options: frozenset[str]
     patterns: Literal["none", "one", "together"]  # how an experiment hands it a list of them
     kinds: tuple[str, ...] = ("single-label", "multi-label", "regression", "choice")
@@ -25,14 +26,18 @@ _PET |= {"student_steps", "student_lr"}
 
 METHODS = {
     "auto": Traits(
-        _FROZEN | AutoOptions.names() | {"precision", "device", "batch_size"}, "together", unlabeled="may learn"
+        "auto", _FROZEN | AutoOptions.names() | {"precision", "device", "batch_size"}, "together", unlabeled="may learn"
     ),
-    "zero-shot": Traits(_FROZEN | ScoringOptions.names() | {"demonstrations"}, "one", unlabeled="calibrates"),
-    "finetune": Traits(_TRAINED | {"demonstrations"}, "one"),
-    "supervised": Traits(_TRAINED - {"pattern", "input_form"}, "none"),
-    "adapet": Traits(_TRAINED - {"balance"} | {"mask_ratio"}, "one", ("single-label", "choice")),
-    "pet": Traits(_PET, "together", ("single-label", "regression", "choice"), "needs"),
-    "ipet": Traits(_PET | {"generations", "growth", "teacher_share"}, "together", ("single-label", "choice"), "needs"),
+    "zero-shot": Traits(
+        "zero_shot", _FROZEN | ScoringOptions.names() | {"demonstrations"}, "one", unlabeled="calibrates"
+    ),
+    "finetune": Traits("finetune", _TRAINED | {"demonstrations"}, "one"),
+    "supervised": Traits("supervised", _TRAINED - {"pattern", "input_form"}, "none"),
+    "adapet": Traits("adapet", _TRAINED - {"balance"} | {"mask_ratio"}, "one", ("single-label", "choice")),
+    "pet": Traits("pet.pet", _PET, "together", ("single-label", "regression", "choice"), "needs"),
+    "ipet": Traits(
+        "pet.ipet", _PET | {"generations", "growth", "teacher_share"}, "together", ("single-label", "choice"), "needs"
+    ),
 }
 
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from flagprompt.cloze import CollateStrategy, collate_strategy
+from flagprompt.cloze.default_patterns import with_written_pvps
 from flagprompt.cloze.demonstrations import DemonstrationPool
 from flagprompt.errors import FlagpromptError
-from flagprompt.methods.prompts import with_written_pvps
 from flagprompt.models import ClozeModel, Model
 from flagprompt.options import DEFAULT_MODEL, AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
-from flagprompt.predictors.run_folder import write_run
-from flagprompt.reporting import log
+from flagprompt.predictors.runs.save import write_run
 from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.examples import labelled_rows
+from flagprompt.utils.reporting import log
 
 if TYPE_CHECKING:
     from flagprompt.training import Objective

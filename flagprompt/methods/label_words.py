@@ -11,20 +11,20 @@ import torch
 from msgspec import structs
 
 from flagprompt.cloze import Batch, probe_strategy
+from flagprompt.cloze.default_patterns import probes
 from flagprompt.cloze.filling import fill
 from flagprompt.errors import FlagpromptError
-from flagprompt.launch import current_launch
-from flagprompt.methods.prompts import probes
 from flagprompt.models import ClozeModel, Hardware
-from flagprompt.models.batching import Budget
+from flagprompt.models.batching import TokenBudget
 from flagprompt.models.scoring import in_batches
 from flagprompt.options import DEFAULT_MODEL, PromptOptions, ScoringOptions
 from flagprompt.predictors.base import Array, log_softmax
-from flagprompt.reporting import progress
 from flagprompt.tasks import PVP, Example, Task
+from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import as_text
 from flagprompt.tasks.pattern import parse_pattern
-from flagprompt.tasks.training_rows import training_rows
+from flagprompt.utils.launch import current_launch
+from flagprompt.utils.reporting import progress
 
 Search = Literal["petal", "lm-bff"]
 
@@ -143,5 +143,5 @@ def _log_probabilities(
         return {"logs": logits.log_softmax(-1)[:, tokens]}
 
     with progress("scoring", len(rows)) as advance:
-        found = in_batches(model, records, Budget.for_hardware(hardware, options.batch_size), advance, read)
+        found = in_batches(model, records, TokenBudget.for_hardware(hardware, options.batch_size), advance, read)
     return np.stack([row["logs"] for row in found])

@@ -14,18 +14,18 @@ from torch import Tensor, nn
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.errors import FlagpromptError, located
-from flagprompt.hub import Source
-from flagprompt.models import products
 from flagprompt.models.adapters import ADAPTER_FILE, attach, save_trained
-from flagprompt.models.families import find_family
-from flagprompt.models.family import Family
+from flagprompt.models.families.detection import find_family
+from flagprompt.models.families.family import Family
+from flagprompt.models.families.layout import Shape, Term
+from flagprompt.models.fastpaths import onednn
 from flagprompt.models.hardware import Hardware
-from flagprompt.models.layout import Shape, Term
 from flagprompt.models.loading import fingerprint, quietly, save_network
 from flagprompt.options import Adapter
+from flagprompt.utils.hub import Source
 
 T = TypeVar("T")
-_MOST_DERIVED = 8
+_MOST_CACHED = 8
 
 
 class TokenScores(NamedTuple):
@@ -68,7 +68,7 @@ class Model(nn.Module, ABC):
         self.adapter: Adapter | None = None
         self._adapter_file: Path | None = None
         self._network: Any = None
-        self._derived: dict[Hashable, tuple[list[int], Any]] = {}
+        self._cache: dict[Hashable, tuple[list[int], Any]] = {}
         self._is_whole = True  # False if what is in memory is a shard, or has lost digits
         self.eval()
 
@@ -92,10 +92,10 @@ class Model(nn.Module, ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle of a frozen model leaves the weights in their files."""
         left_out: dict[str, Any] = {} if self.trained_as else {"_modules": {}, "_network": None}
-        return super().__getstate__() | left_out | {"_derived": {}}
+        return super().__getstate__() | left_out | {"_cache": {}}
 
     def train(self, mode: bool = True) -> Self:
-        self._derived = {}
+        self._cache = {}
         return super().train(mode)
 
     @property
@@ -107,7 +107,7 @@ class Model(nn.Module, ABC):
         """A new network whose weights are mapped from the files, as stored. They take no memory until they change."""
         with located(self.source.name), torch.inference_mode(False):
             network = self._load()
-            products.install(network)
+            onednn.install(network)
             if self.adapter is not None:
                 attach(self.adapter, network, self._adapter_file, self.kind == "head")
             return network.train(self.training)
@@ -138,14 +138,14 @@ class Model(nn.Module, ABC):
     def hold(self, network: Any, hardware: Hardware, is_whole: bool, placement: Placement | None = None) -> None:
         """With a network of None, the weights are read again when they are next needed."""
         self._network, self.hardware, self._is_whole, self.placement = network, hardware, is_whole, placement
-        self._derived = {}
+        self._cache = {}
 
-    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that is made from the weights, and kept until they change."""
         versions = [parameter._version for parameter in self.network.parameters()]
-        if (known := self._derived.get(key)) is None or known[0] != versions:
+        if (known := self._cache.get(key)) is None or known[0] != versions:
             known = versions, make()
-            self._derived = dict([*self._derived.items(), (key, known)][-_MOST_DERIVED:])
+            self._cache = dict([*self._cache.items(), (key, known)][-_MOST_CACHED:])
         return known[1]
 
     @contextmanager

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.launch import current_launch
+from flagprompt.models.families.layout import Shape
 from flagprompt.models.hardware import Hardware
-from flagprompt.models.layout import Shape
-from flagprompt.reporting import log
+from flagprompt.utils.launch import current_launch
+from flagprompt.utils.reporting import log
 
 
 @dataclass
-class Budget:
+class TokenBudget:
     tokens: int  # in a batch, padding included
     padding: int  # past this much, one more forward pass costs less than the padding would
     examples: int | None = None

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from flagprompt.cloze import Batch, Record
 from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
-from flagprompt.hub import fetch
-from flagprompt.models import readout
 from flagprompt.models.base import ClozeOutput, Model, TokenScores
-from flagprompt.models.families import find_family
-from flagprompt.models.layout import Layout, Shape, Slot
+from flagprompt.models.families.detection import find_family
+from flagprompt.models.families.layout import Layout, Shape, Slot
+from flagprompt.models.fastpaths import readout
+from flagprompt.models.fastpaths.prefix_cache import Prefix
+from flagprompt.models.fastpaths.readout import Readout
 from flagprompt.models.loading import check_files
-from flagprompt.models.prefix import Prefix
-from flagprompt.models.readout import Readout
 from flagprompt.options import FormName
+from flagprompt.utils.hub import fetch
 
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 _SHORTEST_PREFIX = 8
@@ -123,7 +123,7 @@ class ClozeModel(Model):
         inputs = {name: sent(tensor, self.hardware.device) for name, tensor in layout.inputs.items()}
         inputs |= {name: each.to(self.hardware.dtype) for name, each in inputs.items() if each.is_floating_point()}
         if layout.prefix:
-            inputs = self.derived(tuple(layout.prefix), lambda: self._read_prefix(layout.prefix)).in_front_of(inputs)
+            inputs = self.cached(tuple(layout.prefix), lambda: self._read_prefix(layout.prefix)).in_front_of(inputs)
         return self.read(inputs, self._tensor(slots), tokens)
 
     def _read_prefix(self, ids: list[int]) -> Prefix:

@@ -13,13 +13,13 @@ from transformers import AutoModel
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
-from flagprompt.hub import POOLING_FILE, fetch
 from flagprompt.models.base import ClozeOutput, Model
-from flagprompt.models.families import find_family
-from flagprompt.models.layout import Shape
+from flagprompt.models.families.detection import find_family
+from flagprompt.models.families.layout import Shape
+from flagprompt.models.families.masked import encoder_inputs
+from flagprompt.models.fastpaths.readout import mean_state
 from flagprompt.models.loading import check_files, check_none_missing, load_network
-from flagprompt.models.masked import encoder_inputs
-from flagprompt.models.readout import mean_state
+from flagprompt.utils.hub import POOLING_FILE, fetch
 
 _LENGTH_FILE = "sentence_bert_config.json"
 

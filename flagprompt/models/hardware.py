@@ -9,9 +9,9 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.launch import check_launch, current_launch
-from flagprompt.models.products import has_onednn
+from flagprompt.models.fastpaths.onednn import has_onednn
 from flagprompt.options import ScoringOptions
+from flagprompt.utils.launch import check_launch, current_launch
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 

@@ -10,14 +10,14 @@ from transformers import AutoModelForSequenceClassification
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
-from flagprompt.hub import fetch
 from flagprompt.models.base import ClozeOutput, Model
-from flagprompt.models.families import find_family
-from flagprompt.models.layout import Shape
+from flagprompt.models.families.detection import find_family
+from flagprompt.models.families.layout import Shape
+from flagprompt.models.families.masked import encoder_inputs
 from flagprompt.models.loading import check_files, check_none_missing, load_network
-from flagprompt.models.masked import encoder_inputs
 from flagprompt.tasks import Task
 from flagprompt.tasks.examples import as_text
+from flagprompt.utils.hub import fetch
 
 
 class HeadModel(Model):

@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
-from flagprompt.hub import weight_files
+from flagprompt.utils.hub import weight_files
 
 
 @contextmanager

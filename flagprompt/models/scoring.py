@@ -11,15 +11,15 @@ from torch import Tensor
 from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.base import Model
-from flagprompt.models.batching import Budget
-from flagprompt.models.int8 import quantize
-from flagprompt.models.products import Product, has_onednn, multiplying_by, onednn_product
+from flagprompt.models.batching import TokenBudget
+from flagprompt.models.fastpaths.int8 import quantize
+from flagprompt.models.fastpaths.onednn import Product, has_onednn, multiplying_by, onednn_product
 
 Scores = NDArray[np.float64]  # [labels]
 Arrays = dict[str, NDArray[np.float32]]  # what a pass gives for one record
 
 
-def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]) -> list[Scores]:
+def score_labels(model: Model, records: Batch, budget: TokenBudget, advance: Callable[[int], None]) -> list[Scores]:
     """Each record's label scores, in the records' order."""
 
     def read(batch: Batch) -> dict[str, Tensor]:
@@ -29,7 +29,7 @@ def score_labels(model: Model, records: Batch, budget: Budget, advance: Callable
 
 
 def read_states(
-    model: Model, records: Batch, budget: Budget, advance: Callable[[int], None]
+    model: Model, records: Batch, budget: TokenBudget, advance: Callable[[int], None]
 ) -> list[tuple[Scores, Arrays]]:
     """The same, with the "states" and perhaps the "context" that the pass gives, each [width]."""
 
@@ -46,7 +46,7 @@ def read_states(
 def in_batches(
     model: Model,
     records: Batch,
-    budget: Budget,
+    budget: TokenBudget,
     advance: Callable[[int], None],
     work: Callable[[Batch], dict[str, Tensor]],
 ) -> list[Arrays]:
@@ -76,7 +76,7 @@ def in_batches(
 
 def _product(model: Model) -> Product | None:
     if model.hardware.precision == "int8":
-        return model.derived("int8", lambda: quantize(model))
+        return model.cached("int8", lambda: quantize(model))
     is_plain = model.hardware.precision == "fp32" and model.placement is None
     return onednn_product if is_plain and has_onednn(model.hardware.device) else None
 
@@ -90,7 +90,7 @@ def _checked_scores(model: Model, records: Batch, rows: list[Arrays]) -> list[Sc
     return scores
 
 
-def _answer_scores(model: Model, batch: Batch, budget: Budget) -> Tensor:
+def _answer_scores(model: Model, batch: Batch, budget: TokenBudget) -> Tensor:
     """A record with so many answers that they alone overrun the budget is scored in parts."""
     record = batch.records[0]
     if len(batch) == 1 and not batch.single_token and len(record.answers) > 1:

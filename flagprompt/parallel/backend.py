@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from flagprompt.errors import FlagpromptError, first_line
-from flagprompt.launch import is_main_rank
 from flagprompt.parallel.ranks import Topology
+from flagprompt.utils.launch import is_main_rank
 
 # It logs and prints to standard output, which is kept for results.
 with redirect_stdout(sys.stderr):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from flagprompt.errors import FlagpromptError, first_line, listing, located, unknown
-from flagprompt.launch import current_launch
+from flagprompt.io.text_files import read_text
 from flagprompt.options import ScoringOptions, TrainingOptions
-from flagprompt.reporting import log
-from flagprompt.tasks.text_files import read_text
+from flagprompt.utils.launch import current_launch
+from flagprompt.utils.reporting import log
 
 O = TypeVar("O", bound=ScoringOptions)  # noqa: E741
 

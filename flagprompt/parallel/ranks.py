@@ -14,10 +14,10 @@ from torch import Tensor
 from torch import distributed as dist
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.launch import Launch, current_launch
 from flagprompt.models import Hardware
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.watchdog import watching_ranks
+from flagprompt.utils.launch import Launch, current_launch
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import torch
 from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import Model
-from flagprompt.models.batching import Budget
-from flagprompt.models.layout import Shape
+from flagprompt.models.batching import TokenBudget
+from flagprompt.models.families.layout import Shape
 from flagprompt.models.scoring import Scores, score_labels
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.config import Config
@@ -42,7 +42,7 @@ def score_on_ranks(
             raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
         data = shards.topology.data
         mine = deal([model.shape(records, record) for record in records.records], data.size)[data.rank]
-        budget = Budget.for_hardware(shards.hardware, options.batch_size)
+        budget = TokenBudget.for_hardware(shards.hardware, options.batch_size)
 
         with model.evaluating(), shards.lockstep(lambda: model(_one_short_pass(records))):
             share = records.of(records.records[index] for index in mine)

@@ -12,7 +12,7 @@ from torch import distributed as dist
 from torch.nn import functional
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.plans import TensorPlan
+from flagprompt.models.families.plans import TensorPlan
 from flagprompt.parallel.ranks import Group
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from flagprompt.errors import FlagpromptError, require, unknown
-from flagprompt.storage import atomic
 from flagprompt.tasks import Example, Prediction, Task
 from flagprompt.tasks.examples import as_text
+from flagprompt.utils.storage import atomic
 
 _BINS = 10
 _PICTURES = (".png", ".svg", ".pdf")

@@ -16,12 +16,12 @@ from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
-from flagprompt.reporting import counted, log, progress
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
 from flagprompt.tasks.examples import FITS_NONE, NOT_SURE, labelled_rows, require_whole
+from flagprompt.utils.reporting import counted, log, progress
 
 if TYPE_CHECKING:
-    from flagprompt.predictors.part import Part
+    from flagprompt.predictors.scorer import Scorer
 
 Array = NDArray[Any]
 Advance = Callable[[int], None]  # is told of each row's pass through a model
@@ -59,7 +59,7 @@ class Predictor(ABC):
 
     @property
     @abstractmethod
-    def parts(self) -> Sequence[Part]:
+    def parts(self) -> Sequence[Scorer]:
         """The passes through a model that it is made of."""
 
     def predict(self, inputs: Collection[Input]) -> list[Prediction]:
@@ -86,18 +86,19 @@ class Predictor(ABC):
             for chunk, encoded in encoded_chunks(examples, [part.strategy for part in self.parts], eager):
                 yield from zip(chunk, self.score(encoded, self.options, advance), strict=True)
 
-    def evaluate(self, examples: Sequence[Example], metrics: Mapping[str, Metric] | None = None) -> Evaluation:
-        """The task's metrics and any of the caller's own, over the rows that have a label."""
-        return self.judge(examples, self.predict(labelled_rows(examples)), metrics)
-
-    def judge(
+    def evaluate(
         self,
         examples: Sequence[Example],
-        predictions: Sequence[Prediction],
         metrics: Mapping[str, Metric] | None = None,
+        *,
+        predictions: Sequence[Prediction] | None = None,
     ) -> Evaluation:
-        """`predictions` are those of the examples that have a label."""
+        """The task's metrics and any of the caller's own, over the rows that have a label.
+
+        `predictions` are those of the labelled rows, if the caller has them already.
+        """
         labelled = labelled_rows(examples)
+        predictions = self.predict(labelled) if predictions is None else predictions
         values = compute_metrics(self.task, [each.label for each in predictions], labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
@@ -110,7 +111,7 @@ class Predictor(ABC):
         )
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        from flagprompt.predictors.run_folder import save_run
+        from flagprompt.predictors.runs.save import save_run
 
         save_run(self, folder, overwrite)
 

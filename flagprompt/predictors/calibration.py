@@ -6,10 +6,10 @@ import numpy as np
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.predictors.base import Predictor, log_softmax
-from flagprompt.predictors.headed import HeadPredictor
-from flagprompt.reporting import progress
+from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example, Task
 from flagprompt.tasks.sampling import sample_rows
+from flagprompt.utils.reporting import progress
 
 # Inputs that say nothing (Zhao et al., 2021).
 _CONTENT_FREE = ("N/A", "", "[MASK]")
@@ -43,7 +43,7 @@ def calibrate(predictor: Predictor, rows: Sequence[Example] = ()) -> None:
 
 
 def uncalibrate(predictor: Predictor) -> None:
-    if isinstance(predictor, HeadPredictor):
+    if isinstance(predictor, StackedPredictor):
         raise FlagpromptError("an auto run's calibration is settled when it is trained, and can't be changed here")
     for part in predictor.parts:
         part.calibration = None

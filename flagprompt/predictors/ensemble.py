@@ -8,15 +8,15 @@ import numpy as np
 from flagprompt.cloze import Batch
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Advance, Predictor, Scored
-from flagprompt.predictors.part import Part
+from flagprompt.predictors.scorer import Scorer
 
 
 @dataclass(kw_only=True)
 class Ensemble(Predictor):
-    members: Sequence[Part]
+    members: Sequence[Scorer]
 
     @property
-    def parts(self) -> Sequence[Part]:
+    def parts(self) -> Sequence[Scorer]:
         return self.members
 
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:

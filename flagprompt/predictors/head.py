@@ -15,7 +15,7 @@ Features = Mapping[str, Array]
 
 
 @dataclass
-class Term:
+class HeadTerm:
     """Linear in its feature, or with `centres`, in the feature's likeness to each of them."""
 
     weights: Array  # [width or centres, labels]; or [labels], for a feature with a column for each label
@@ -28,13 +28,13 @@ class Term:
         return feature if self.mean is None else ((feature - self.mean) * self.scale).astype(np.float32)
 
     def scores(self, feature: Array) -> Array:
-        inputs = self.scaled(feature) if self.centres is None else likeness(self.scaled(feature), self.centres)
+        inputs = self.scaled(feature) if self.centres is None else rbf_kernel(self.scaled(feature), self.centres)
         return inputs * self.weights if self.weights.ndim == 1 else inputs @ self.weights
 
 
 @dataclass
 class Head:
-    terms: dict[str, Term]  # by feature
+    terms: dict[str, HeadTerm]  # by feature
     bias: Array  # [labels]
     # How typical held-out training rows were: the weight of each sign, and the sorted sums.
     sign_weights: Array = field(default_factory=lambda: np.zeros(0))
@@ -57,7 +57,7 @@ class Head:
             for name, term in sorted(self.terms.items())
             if term.centroids is not None
         ]
-        ranks = np.searchsorted(self.typical, signs(scores, distances) @ self.sign_weights, side="right")
+        ranks = np.searchsorted(self.typical, ood_features(scores, distances) @ self.sign_weights, side="right")
         return (ranks + 1) / (len(self.typical) + 1)
 
     def tensors(self) -> dict[str, Array]:
@@ -74,15 +74,15 @@ class Head:
             feature, _, key = name.rpartition("/")
             arrays[feature][key] = array
         own = arrays.pop("")
-        return cls({feature: Term(**found) for feature, found in arrays.items()}, **own)
+        return cls({feature: HeadTerm(**found) for feature, found in arrays.items()}, **own)
 
 
-def likeness(rows: Array, centres: Array) -> Array:
+def rbf_kernel(rows: Array, centres: Array) -> Array:
     """[rows, centres]: the Gaussian kernel."""
     distances = np.square(rows).sum(axis=1)[:, None] + np.square(centres).sum(axis=1) - 2 * rows @ centres.T
     return np.exp(-np.maximum(distances, 0))
 
 
-def signs(scores: Array, distances: list[Array]) -> Array:
+def ood_features(scores: Array, distances: list[Array]) -> Array:
     """[rows, signs] that a row fits its best label: how far that stands out, and how near its other rows lie."""
     return np.stack([scores.max(axis=1) - scores.mean(axis=1), *(-distance for distance in distances)], axis=1)

@@ -9,7 +9,7 @@ from flagprompt.options import DEFAULT_MODEL, PromptOptions, ScoringOptions
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.calibration import calibrate
 from flagprompt.predictors.ensemble import Ensemble
-from flagprompt.predictors.single import ModelPredictor
+from flagprompt.predictors.single import TorchScorer
 from flagprompt.tasks import Example, Task, load_task
 
 
@@ -27,7 +27,7 @@ def zero_shot(
     if not isinstance(model, ClozeModel):
         model = ClozeModel.from_pretrained(model, input_form=prompt.input_form)
     members = [
-        ModelPredictor(
+        TorchScorer(
             task=task,
             options=options,
             model=model,

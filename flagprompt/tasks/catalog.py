@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from flagprompt.errors import FlagpromptError, located, unknown
+from flagprompt.io.text_files import read_toml
 from flagprompt.tasks.task import Task
-from flagprompt.tasks.text_files import read_toml
 
 _BUILTIN = Path(__file__).with_name("builtin")
 

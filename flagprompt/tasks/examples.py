@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from flagprompt import limits
 from flagprompt.errors import FlagpromptError, listing
+from flagprompt.utils import limits
 
 Label = str | bool | int | float
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum
 
-from flagprompt import limits
 from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.utils import limits
 
 
 def lower_first(text: str) -> str:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from flagprompt import limits
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.tasks.examples import Label, as_text, label_key
+from flagprompt.utils import limits
 
 
 class Demonstration(Struct, frozen=True, forbid_unknown_fields=True):

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.reporting import counted, log
 from flagprompt.tasks.examples import Example, as_text
 from flagprompt.tasks.task import Task
+from flagprompt.utils.reporting import counted, log
 
 
 def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int = 0) -> list[Example]:

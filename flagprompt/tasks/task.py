@@ -8,18 +8,18 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from flagprompt import limits
 from flagprompt.errors import FlagpromptError, listing, located, unknown
 from flagprompt.options import FileOptions
-from flagprompt.tasks.binding import Binding
+from flagprompt.tasks.benchmarks.readers import READERS
+from flagprompt.tasks.data.binding import Binding
+from flagprompt.tasks.data.hub_data import HubData
+from flagprompt.tasks.data.label_sets import split_labels
+from flagprompt.tasks.data.reading import FileRows
 from flagprompt.tasks.examples import Dataset, Example, Label, as_text, label_key
-from flagprompt.tasks.hub_data import HubData
-from flagprompt.tasks.label_sets import split_labels
 from flagprompt.tasks.metrics import check_metric
 from flagprompt.tasks.pattern import check_field_name, parse_pattern
 from flagprompt.tasks.pvp import PVP
-from flagprompt.tasks.readers import READERS
-from flagprompt.tasks.reading import FileRows
+from flagprompt.utils import limits
 
 # What test files hold where the label is withheld, and MNLI where its annotators disagreed.
 PLACEHOLDERS = {"", "-1", "-"}

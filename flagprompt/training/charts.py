@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from flagprompt.launch import is_main_rank
+from flagprompt.utils.launch import is_main_rank
 
 Chart = Callable[[int, Mapping[str, float]], None]  # is given a step and its figures
 

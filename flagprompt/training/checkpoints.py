@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from flagprompt.errors import FlagpromptError, first_line
-from flagprompt.storage import atomic, discard, flush, sweep
 from flagprompt.training.engine import STATE_KEYS, Engine
+from flagprompt.utils.storage import atomic, discard, flush, sweep
 
 FORMAT = 1
 _BYTES_IN_A_FILE = 2**27  # about as much as a rank holds in host memory while it saves

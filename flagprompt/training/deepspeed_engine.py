@@ -10,12 +10,12 @@ from torch import distributed as dist
 from flagprompt.cloze import Batch
 from flagprompt.models import Hardware
 from flagprompt.models.activations import set_checkpointing
-from flagprompt.models.batching import Budget, out_of_memory_on_ranks
+from flagprompt.models.batching import TokenBudget, out_of_memory_on_ranks
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel import backend
 from flagprompt.parallel.scoring import deal
 from flagprompt.parallel.shards import Shards
-from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee, set_seed
+from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult, set_seed
 from flagprompt.training.schedule import Schedule
 
 _SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -24,18 +24,18 @@ _SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteres
 class DeepSpeedEngine(Engine):
     """Every rank knows the whole batch, so all work out who takes which rows without a word between them."""
 
-    def __init__(self, trainee: Trainee, schedule: Schedule, options: TrainingOptions, shards: Shards) -> None:
-        self._trainee, self._shards, self._max_norm = trainee, shards, schedule.max_grad_norm
+    def __init__(self, with_loss: ModelWithLoss, schedule: Schedule, options: TrainingOptions, shards: Shards) -> None:
+        self._with_loss, self._shards, self._max_norm = with_loss, shards, schedule.max_grad_norm
         set_seed(options.seed)  # for a new head
-        shards.load(trainee.objective, make_optimizer=lambda: trainee.optimizer(schedule))
-        set_checkpointing(trainee.model.network, options.checkpoint_activations)
-        trainee.train()
-        self.ranks, self.tensors, self.best = shards.ranks, trainee.changing_tensors(), {}
+        shards.load(with_loss.objective, make_optimizer=lambda: with_loss.optimizer(schedule))
+        set_checkpointing(with_loss.model.network, options.checkpoint_activations)
+        with_loss.train()
+        self.ranks, self.tensors, self.best = shards.ranks, with_loss.changing_tensors(), {}
         self._engine = shards.engine
         self._adam = self._engine.basic_optimizer
         self._plain = PlainState(self._adam)
         self._zero = backend.ZeroState(self._engine, shards.topology) if self._engine.zero_optimization() else None
-        self._budget = Budget.for_hardware(shards.hardware, options.micro_batch_size)
+        self._budget = TokenBudget.for_hardware(shards.hardware, options.micro_batch_size)
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
         data = self._shards.topology.data
@@ -67,7 +67,7 @@ class DeepSpeedEngine(Engine):
     def _accumulate(self, batch: Batch) -> Tensor:
         """[2]: this rank's sum of losses, and their count."""
         data = self._shards.topology.data
-        shapes = [self._trainee.model.shape(batch, record) for record in batch.records]
+        shapes = [self._with_loss.model.shape(batch, record) for record in batch.records]
         plans = [
             [[share[position] for position in group] for group in self._budget.plan([shapes[index] for index in share])]
             for share in deal(shapes, data.size)
@@ -91,7 +91,7 @@ class DeepSpeedEngine(Engine):
         counts = []
 
         def work() -> Tensor:
-            loss, count = self._trainee(batch)
+            loss, count = self._with_loss(batch)
             counts.append(count)
             return loss
 
@@ -124,11 +124,11 @@ class DeepSpeedEngine(Engine):
                 setattr(scaler, name, counters["loss_scaler"][name])
 
     def finish(self) -> None:
-        model, objective = self._trainee.model, self._trainee.objective
+        model, objective = self._with_loss.model, self._with_loss.objective
         self.best.clear()
         for state in self._adam.state.values():
             state.clear()
-        self._trainee.eval()
+        self._with_loss.eval()
         network = model.read_network() if self.ranks.is_main else None
         for name, parameter in model.network.named_parameters():
             if model.adapter is not None and not parameter.requires_grad:

@@ -31,7 +31,7 @@ class StepResult(NamedTuple):
     skipped: bool = False  # fp16 overflowed, so the weights stayed as they were
 
 
-class Trainee(nn.Module):
+class ModelWithLoss(nn.Module):
     """A model with its objective: one module whose forward call gives the loss."""
 
     def __init__(self, model: Model, objective: Objective) -> None:

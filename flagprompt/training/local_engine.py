@@ -12,33 +12,33 @@ from flagprompt.cloze import Batch
 from flagprompt.cloze.records import sent
 from flagprompt.models import Hardware
 from flagprompt.models.activations import set_checkpointing
-from flagprompt.models.batching import Budget
+from flagprompt.models.batching import TokenBudget
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.training.engine import Engine, PlainState, StepResult, Trainee, set_seed
+from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult, set_seed
 from flagprompt.training.schedule import Schedule
 
 
 class LocalEngine(Engine):
     """Weights stay in fp32. A lower precision applies to the forward and backward passes."""
 
-    def __init__(self, trainee: Trainee, schedule: Schedule, options: TrainingOptions) -> None:
-        self._trainee, self._max_norm = trainee, schedule.max_grad_norm
+    def __init__(self, with_loss: ModelWithLoss, schedule: Schedule, options: TrainingOptions) -> None:
+        self._with_loss, self._max_norm = with_loss, schedule.max_grad_norm
         self._hardware = hardware = Hardware.choose(options)
         set_seed(options.seed)  # for a new head
-        trainee.model.materialize(hardware, trainable=True)
-        set_checkpointing(trainee.model.network, options.checkpoint_activations)
-        trainee.to(hardware.device).train()
-        self.ranks, self.tensors, self.best = Ranks(), trainee.changing_tensors(), {}
-        self._optimizer = trainee.optimizer(schedule)
+        with_loss.model.materialize(hardware, trainable=True)
+        set_checkpointing(with_loss.model.network, options.checkpoint_activations)
+        with_loss.to(hardware.device).train()
+        self.ranks, self.tensors, self.best = Ranks(), with_loss.changing_tensors(), {}
+        self._optimizer = with_loss.optimizer(schedule)
         self._state = PlainState(self._optimizer)
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self._budget = Budget.for_hardware(hardware, options.micro_batch_size)
+        self._budget = TokenBudget.for_hardware(hardware, options.micro_batch_size)
         # A batch touches few of a vocabulary's rows. On a CPU it pays to add just those to one lasting gradient.
-        self._words = trainee.model.network.get_input_embeddings().weight
+        self._words = with_loss.model.network.get_input_embeddings().weight
         self._tables = [
             module
-            for module in trainee.modules()
+            for module in with_loss.modules()
             if type(module) is nn.Embedding
             and module.weight is self._words
             and self._words.requires_grad
@@ -47,7 +47,9 @@ class LocalEngine(Engine):
         self._clear_gradients()
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
-        self._trainee.model.materialize(self._hardware, trainable=True)  # an evaluation may have used another precision
+        self._with_loss.model.materialize(
+            self._hardware, trainable=True
+        )  # an evaluation may have used another precision
         with self._adding_word_gradients_in_place():
             while (totals := self._accumulate(batch, seed)) is None:
                 pass
@@ -91,11 +93,11 @@ class LocalEngine(Engine):
         None if memory ran out, after making room for another try.
         """
         set_seed(seed)
-        shapes = [self._trainee.model.shape(batch, record) for record in batch.records]
+        shapes = [self._with_loss.model.shape(batch, record) for record in batch.records]
         losses, counts = [], []
         for indices in self._budget.plan(shapes):
             try:
-                loss, count = self._trainee(batch.of(batch.records[index] for index in indices))
+                loss, count = self._with_loss(batch.of(batch.records[index] for index in indices))
                 self._scaler.scale(loss / len(batch)).backward()
             except torch.OutOfMemoryError:
                 self._clear_gradients()
@@ -124,5 +126,5 @@ class LocalEngine(Engine):
         self._optimizer.zero_grad()
         self._optimizer.state.clear()
         self.best.clear()
-        set_checkpointing(self._trainee.model.network, False)
-        self._trainee.eval()
+        set_checkpointing(self._with_loss.model.network, False)
+        self._with_loss.eval()

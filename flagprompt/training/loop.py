@@ -10,12 +10,12 @@ from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import TrainingOptions
 from flagprompt.predictors.base import Evaluation
-from flagprompt.reporting import counted, log, progress
 from flagprompt.training.charts import Chart
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.engine import Engine, StepResult
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.stopping import Stopped, stop_requests
+from flagprompt.utils.reporting import counted, log, progress
 
 # The loss scale halves with each skip, so after this many it is far below 1 and overflow is not the cause.
 _MOST_SKIPS_IN_A_ROW = 24
@@ -48,7 +48,7 @@ class Loop:
                 if step % options.log_interval == 0 or is_last:
                     self._log()
                 if self.evaluate is not None and (step % eval_interval == 0 or is_last):
-                    self._judge(self.evaluate())
+                    self._record_evaluation(self.evaluate())
                 must_stop = self.engine.ranks.any(is_told_to_stop())
                 if self.checkpoints is not None and (must_stop or step % options.save_interval == 0):
                     self.checkpoints.save(self.engine, state)
@@ -91,7 +91,7 @@ class Loop:
         skips = f", {counted(state.skipped_steps, 'step')} skipped for overflow" if state.skipped_steps else ""
         log.info("step %d/%d: loss %.4f, learning rate %.2e%s", state.step, self.schedule.steps, loss, lr, skips)
 
-    def _judge(self, evaluation: Evaluation) -> None:
+    def _record_evaluation(self, evaluation: Evaluation) -> None:
         state = self.state
         state.history.append({"step": state.step, "dev": asdict(evaluation)})
         shown = {**evaluation.metrics, "loss": evaluation.loss}

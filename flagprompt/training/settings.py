@@ -10,7 +10,7 @@ import msgspec
 from flagprompt.cloze import CollateStrategy
 from flagprompt.options import TrainingOptions
 from flagprompt.tasks import Example
-from flagprompt.training.engine import Trainee
+from flagprompt.training.engine import ModelWithLoss
 from flagprompt.training.schedule import Schedule
 
 # The other options say where and how often, and a requeued job may change them.
@@ -24,7 +24,7 @@ _LEARNING_OPTIONS = (
 
 
 def describe(
-    trainee: Trainee,
+    with_loss: ModelWithLoss,
     strategy: CollateStrategy,
     schedule: Schedule,
     options: TrainingOptions,
@@ -32,13 +32,13 @@ def describe(
 ) -> dict[str, Any]:
     """Everything that decides the result, in JSON's types."""
     settings = {
-        "model": trainee.model.identity,
+        "model": with_loss.model.identity,
         "input": [strategy.name, "instruction" if strategy.tokenizer.form.instruction else "cloze"],
         "task": digest(strategy.task),
         "pvp": strategy.pvp,
         "max_length": strategy.max_length,
-        "objective": repr(trainee.objective),
-        "adapter": trainee.model.adapter,
+        "objective": repr(with_loss.objective),
+        "adapter": with_loss.model.adapter,
         **asdict(schedule),
         **{name: getattr(options, name) for name in _LEARNING_OPTIONS},
         **{name: rows_digest(rows) for name, rows in data.items() if rows},

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from flagprompt.launch import current_launch
+from flagprompt.utils.launch import current_launch
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: run it again
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.errors import FlagpromptError, require, unknown
-from flagprompt.launch import current_launch
 from flagprompt.models import Hardware, Model
 from flagprompt.models.adapters import LEARNING_RATES
 from flagprompt.options import TrainingOptions
@@ -17,21 +16,22 @@ from flagprompt.parallel.shards import Shards
 from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.calibration import calibrate, check_calibratable
-from flagprompt.predictors.loading import load_run
-from flagprompt.predictors.run_folder import write_run
-from flagprompt.predictors.single import ModelPredictor
-from flagprompt.reporting import counted, log
+from flagprompt.predictors.runs.load import load_run
+from flagprompt.predictors.runs.save import write_run
+from flagprompt.predictors.single import TorchScorer
 from flagprompt.tasks import Example, Metric
+from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
-from flagprompt.tasks.training_rows import training_rows
 from flagprompt.training.charts import charting
-from flagprompt.training.engine import Engine, Trainee
+from flagprompt.training.engine import Engine, ModelWithLoss
 from flagprompt.training.local_engine import LocalEngine
 from flagprompt.training.loop import Loop
 from flagprompt.training.objectives import LabelLoss, Objective
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.settings import describe, digest
 from flagprompt.training.workspace import open_workspace
+from flagprompt.utils.launch import current_launch
+from flagprompt.utils.reporting import counted, log
 
 
 class EarlierStages(NamedTuple):
@@ -94,11 +94,11 @@ class Trainer:
         collate_fn.encode(dev)
         usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
         schedule = Schedule.plan(options, len(rows), usual_lr)
-        trainee = Trainee(model, self.objective or LabelLoss.usual(records, options.balance))
+        with_loss = ModelWithLoss(model, self.objective or LabelLoss.usual(records, options.balance))
         data = {"training_rows": rows, "dev_rows": dev, "calibration_rows": calibration_dataset}
-        settings = earlier.recipe if earlier else describe(trainee, collate_fn, schedule, options, data)
+        settings = earlier.recipe if earlier else describe(with_loss, collate_fn, schedule, options, data)
         shards = None if self._config is None else Shards(model, options, self._config, schedule.max_grad_norm)
-        predictor = ModelPredictor(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
+        predictor = TorchScorer(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
         predictor.trained_rows = frozenset(row.digest() for row in (earlier.labelled if earlier else rows))
         evaluate = partial(predictor.evaluate, dev, self.metrics) if dev else None
 
@@ -109,7 +109,7 @@ class Trainer:
                 log.info("%s holds this run, finished", folder)
                 return load_run(str(folder), predictor.options)
             self._announce(model, records, schedule, ranks)
-            engine = self._start_engine(trainee, schedule, shards)
+            engine = self._start_engine(with_loss, schedule, shards)
             model.trained_as = digest(settings)
             with charting(options.tensorboard, state.step) as chart:
                 evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, evaluate, chart).run(records)
@@ -131,13 +131,13 @@ class Trainer:
                 log.info("saved the run in %s", folder)
         return predictor
 
-    def _start_engine(self, trainee: Trainee, schedule: Schedule, shards: Shards | None) -> Engine:
+    def _start_engine(self, with_loss: ModelWithLoss, schedule: Schedule, shards: Shards | None) -> Engine:
         if shards is None:
-            return LocalEngine(trainee, schedule, self.options)
+            return LocalEngine(with_loss, schedule, self.options)
 
         from flagprompt.training.deepspeed_engine import DeepSpeedEngine
 
-        return DeepSpeedEngine(trainee, schedule, self.options, shards)
+        return DeepSpeedEngine(with_loss, schedule, self.options, shards)
 
     def _check(self, model: Model, strategy: CollateStrategy, has_dev: bool) -> None:
         if not isinstance(strategy, CollateStrategy) or strategy.tokenizer.form != model.tokenizer.form:

@@ -10,10 +10,10 @@ from typing import Any
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.predictors.manifest import MANIFEST, read_manifest
-from flagprompt.predictors.run_folder import locked
-from flagprompt.storage import scratch_name
+from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
+from flagprompt.predictors.runs.save import locked
 from flagprompt.training.checkpoints import Checkpoints, Progress
+from flagprompt.utils.storage import scratch_name
 
 _SECONDS_TO_APPEAR = 5  # network file systems show a new file late
 

@@ -12,8 +12,8 @@ from flagprompt.models import ClozeModel, Hardware
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.zero_shot import zero_shot
 from flagprompt.tasks import Example
+from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.sampling import sample_rows
-from flagprompt.tasks.training_rows import training_rows
 
 _UNLABELED_SAMPLE = 2000
 

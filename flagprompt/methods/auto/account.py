@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from flagprompt.methods.auto.folds import Folds
-from flagprompt.methods.auto.stacking import Panel, Stack, choose
+from flagprompt.methods.auto.stacking import LearnersByModel, Stack, choose
 from flagprompt.predictors.base import Scored, decide
 from flagprompt.tasks import Example, Prediction, Task, compute_metrics
 
@@ -15,27 +15,31 @@ _CONFIDENCE = 0.95
 _RESAMPLES, _MOST_RESAMPLED_ROWS = 200, 2000
 
 
-def choices(stack: Stack, panel: Panel) -> list[dict[str, Any]]:
-    """Each model that was kept, with its voters' shares of the spread of the scores."""
-    centred = {voter: voter.held_out - voter.held_out.mean(axis=1, keepdims=True) for voter in stack.weights}
-    says = {voter: weight * float(centred[voter].std()) for voter, weight in stack.weights.items()}
+def choices(stack: Stack, by_model: LearnersByModel) -> list[dict[str, Any]]:
+    """Each model that was kept, with its learners' shares of the spread of the scores."""
+    centred = {learner: learner.held_out - learner.held_out.mean(axis=1, keepdims=True) for learner in stack.weights}
+    says = {learner: weight * float(centred[learner].std()) for learner, weight in stack.weights.items()}
     return [
         {
             "model": candidate.model_name,
             "pattern": candidate.view[0].strategy.pvp.pattern if candidate.is_cloze else None,
-            "shares": {voter.title: round(says[voter] / (sum(says.values()) or 1), 3) for voter in panel[candidate]},
+            "shares": {
+                learner.title: round(says[learner] / (sum(says.values()) or 1), 3) for learner in by_model[candidate]
+            },
         }
         for candidate in stack.candidates
     ]
 
 
-def cross_validate(task: Task, rows: Sequence[Example], panel: Panel, folds: Folds) -> dict[str, Any] | None:
+def cross_validate(
+    task: Task, rows: Sequence[Example], by_model: LearnersByModel, folds: Folds
+) -> dict[str, Any] | None:
     """The choice of models and weights is made again without each fold, so that it can't flatter the estimate."""
     if folds.testable.sum() < len(rows) / 2:
         return None
     scores = np.zeros(folds.targets.shape)
     for fold in folds:
-        scores[fold] = choose(panel, folds, ~fold).held_out()[fold]
+        scores[fold] = choose(by_model, folds, ~fold).held_out()[fold]
     return estimate(task, rows, [decide(task, row, Scored(own, False)) for row, own in zip(rows, scores, strict=True)])
 
 

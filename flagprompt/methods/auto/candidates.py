@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, probe_strategy
+from flagprompt.cloze.default_patterns import label_texts, probes, text_slots, written_pvps
 from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.auto.languages import other_languages
 from flagprompt.methods.job import Job
-from flagprompt.methods.prompts import label_texts, probes, text_slots, written_pvps
 from flagprompt.models import ClozeModel, EncoderModel, Model
-from flagprompt.predictors.headed import View
-from flagprompt.predictors.single import ModelPredictor
-from flagprompt.reporting import log
+from flagprompt.predictors.single import TorchScorer
+from flagprompt.predictors.stacked import FeatureExtractor
 from flagprompt.tasks import PVP, Example
 from flagprompt.tasks.examples import label_key
+from flagprompt.utils.reporting import log
 
 LANGUAGE_MODEL = "google/flan-t5-base"
 # The first is better at topics, and the second at tone.
@@ -32,7 +32,7 @@ _BARE_ANSWERS = {"yes", "no", "true", "false"}
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    view: View
+    view: FeatureExtractor
     is_required: bool = False  # for reasons that the labelled rows can't show
 
     @property
@@ -114,5 +114,5 @@ def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
     return Candidate([_part(job, model, strategy) for strategy in strategies], is_required)
 
 
-def _part(job: Job, model: Model, strategy: CollateStrategy) -> ModelPredictor:
-    return ModelPredictor(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)
+def _part(job: Job, model: Model, strategy: CollateStrategy) -> TorchScorer:
+    return TorchScorer(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)

@@ -38,7 +38,7 @@ class Folds:
     numbers: Array  # [rows]: each one's fold
 
     @classmethod
-    def deal(cls, task: Task, examples: Sequence[Example]) -> Self:
+    def stratified(cls, task: Task, examples: Sequence[Example]) -> Self:
         """Each fold gets its share of each label, so that leaving one out doesn't tilt the others."""
         targets = np.array([task.target(example) for example in examples], dtype=np.float32)
         most = targets.sum(axis=0).max() if task.kind == "single-label" else len(examples)

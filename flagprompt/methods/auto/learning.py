@@ -6,19 +6,19 @@ from itertools import accumulate, takewhile
 
 import numpy as np
 
+from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.methods.auto import account
 from flagprompt.methods.auto.assembly import assemble
+from flagprompt.methods.auto.base_learners import BaseLearner, find_learners, head_learner
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.folds import Folds, in_turns
 from flagprompt.methods.auto.stacking import Stack, choose, has_room_to_gain, weigh
-from flagprompt.methods.auto.voters import Voter, find_voters, head_voter
 from flagprompt.methods.job import Job
-from flagprompt.methods.prompts import label_texts
 from flagprompt.predictors.base import Array
 from flagprompt.predictors.chunks import encoded_chunks
-from flagprompt.predictors.headed import HeadPredictor, read_view
-from flagprompt.reporting import counted, log, progress
+from flagprompt.predictors.stacked import StackedPredictor, read_view
 from flagprompt.tasks import Example
+from flagprompt.utils.reporting import counted, log, progress
 
 _Features = dict[Candidate, dict[str, Array]]
 
@@ -27,40 +27,42 @@ _PILOT_ROWS = 600
 _FEWEST_UNLABELED, _MOST_UNLABELED, _MOST_UNLABELED_CHARACTERS = 50, 1000, 100_000
 
 
-def learn(job: Job, examples: Sequence[Example], unlabeled: Sequence[Example], tried: list[Candidate]) -> HeadPredictor:
+def learn(
+    job: Job, examples: Sequence[Example], unlabeled: Sequence[Example], tried: list[Candidate]
+) -> StackedPredictor:
     task, rows = job.task, in_turns(job.task, examples)
     names_of = cache(partial(name_embeddings, job))
 
-    def judge(features: _Features, count: int) -> tuple[Folds, dict[Candidate, list[Voter]]]:
-        folds, calibrate = Folds.deal(task, rows[:count]), job.prompt.calibrate is not False
-        return folds, {each: find_voters(features[each], folds, names_of(each), calibrate) for each in features}
+    def cross_fit(features: _Features, count: int) -> tuple[Folds, dict[Candidate, list[BaseLearner]]]:
+        folds, calibrate = Folds.stratified(task, rows[:count]), job.prompt.calibrate is not False
+        return folds, {each: find_learners(features[each], folds, names_of(each), calibrate) for each in features}
 
     count = len(rows) if len(rows) < 2 * _PILOT_ROWS else _PILOT_ROWS
     features = read(job, [each for each in tried if each.is_cloze or each.is_required], rows[:count])
-    folds, panel = judge(features, count)
-    if not panel or has_room_to_gain(panel, folds):
+    folds, by_model = cross_fit(features, count)
+    if not by_model or has_room_to_gain(by_model, folds):
         more = read(job, [each for each in tried if each not in features], rows[:count])
-        features, panel = features | more, panel | judge(more, count)[1]
+        features, by_model = features | more, by_model | cross_fit(more, count)[1]
     if count < len(rows):
-        rest = read(job, choose(panel, folds, np.ones(count, dtype=bool)).candidates, rows[count:])
+        rest = read(job, choose(by_model, folds, np.ones(count, dtype=bool)).candidates, rows[count:])
         features = {each: _joined([features[each], rest[each]]) for each in rest}
-        folds, panel = judge(features, len(rows))
-    stack = choose(panel, folds, np.ones(len(rows), dtype=bool))
+        folds, by_model = cross_fit(features, len(rows))
+    stack = choose(by_model, folds, np.ones(len(rows), dtype=bool))
     first = stack.candidates[0]
     if "embedding" in features[first] and task.kind == "single-label" and (extra := _affordable(unlabeled, len(rows))):
         embeddings = read(job, [first], extra)[first]["embedding"]
-        taught = head_voter("embedding", features[first]["embedding"], folds, names_of(first), embeddings)
-        stack = _better(stack, panel, first, taught, folds)
+        taught = head_learner("embedding", features[first]["embedding"], folds, names_of(first), embeddings)
+        stack = _better(stack, by_model, first, taught, folds)
 
-    head = assemble(stack, panel, features, folds)
-    predictor = HeadPredictor(
+    head = assemble(stack, by_model, features, folds)
+    predictor = StackedPredictor(
         task=task, options=job.options.for_scoring(), views=[each.view for each in stack.candidates], head=head
     )
     kept = {candidate.model_name for candidate in stack.candidates}
     predictor.training = {
-        "chose": account.choices(stack, panel),
+        "chose": account.choices(stack, by_model),
         "left_out": sorted({candidate.model_name for candidate in tried} - kept),
-        "estimate": account.cross_validate(task, rows, panel, folds),
+        "estimate": account.cross_validate(task, rows, by_model, folds),
     }
     return predictor
 
@@ -101,11 +103,13 @@ def _affordable(unlabeled: Sequence[Example], labelled: int) -> list[Example]:
     return list(unlabeled[:count]) if count >= max(_FEWEST_UNLABELED, labelled / 2) else []
 
 
-def _better(stack: Stack, panel: dict[Candidate, list[Voter]], owner: Candidate, taught: Voter, folds: Folds) -> Stack:
+def _better(
+    stack: Stack, by_model: dict[Candidate, list[BaseLearner]], owner: Candidate, taught: BaseLearner, folds: Folds
+) -> Stack:
     """Puts the self-trained head in the plain one's place, if the labelled rows speak for it."""
-    changed = {each: panel[each] for each in stack.candidates} | {owner: [taught]}
+    changed = {each: by_model[each] for each in stack.candidates} | {owner: [taught]}
     other = weigh(changed, folds, np.ones(len(folds.targets), dtype=bool))
     if other.loss >= stack.loss:
         return stack
-    panel[owner] = changed[owner]
+    by_model[owner] = changed[owner]
     return other

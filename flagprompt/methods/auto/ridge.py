@@ -8,7 +8,7 @@ from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
 
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.predictors.base import Array, log_softmax
-from flagprompt.predictors.head import Term, likeness
+from flagprompt.predictors.head import HeadTerm, rbf_kernel
 
 # Up to this many rows the regression is exact. Past it, all rows are fitted through their likeness to that many.
 _MOST_CENTRES = 3072
@@ -21,19 +21,19 @@ _SHARPNESS, _UNLABELED_WEIGHT = 25.0, 0.3
 
 def fit_ridge(
     feature: Array, folds: Folds, is_embedding: bool, names: Array | None = None, unlabeled: Array | None = None
-) -> tuple[Term, Array]:
+) -> tuple[HeadTerm, Array]:
     """The term, and [rows, labels] held-out scores. Each of `names` counts as one more row of its label."""
     term = _scaling(feature, is_embedding)
     scaled = [term.scaled(feature[:0] if rows is None else rows) for rows in (feature, names, unlabeled)]
     centres = np.concatenate([scaled[1], scaled[0], scaled[2]])[:_MOST_CENTRES]
     exact = centres.astype(np.float64)
-    root = cholesky(likeness(exact, exact) + _JITTER * np.eye(len(exact)), lower=True)
+    root = cholesky(rbf_kernel(exact, exact) + _JITTER * np.eye(len(exact)), lower=True)
 
     def mapped(rows: Array) -> Array:
         """[rows, centres], whose inner products are the kernel's values."""
         result = np.empty((len(rows), len(exact)), dtype=np.float32)
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            near = likeness(rows[start : start + _ROWS_AT_ONCE].astype(np.float64), exact)
+            near = rbf_kernel(rows[start : start + _ROWS_AT_ONCE].astype(np.float64), exact)
             result[start : start + _ROWS_AT_ONCE] = solve_triangular(root, near.T, lower=True, check_finite=False).T
         return result
 
@@ -64,13 +64,13 @@ def fit_ridge(
     return replace(term, weights=weights.astype(np.float32), centres=centres), held_out[ridge]
 
 
-def _scaling(feature: Array, is_embedding: bool) -> Term:
+def _scaling(feature: Array, is_embedding: bool) -> HeadTerm:
     """Scales rows so that two at random have a likeness of about 0.3 if they are embeddings, and else of 0.6."""
     mean, spread = feature.mean(axis=0), feature.std(axis=0)
     # A few of a language model's dimensions are far larger than the rest, and would drown them.
     scale = np.ones_like(mean) if is_embedding else 1 / (spread + 0.3 * spread.mean() + 1e-6)
     scale *= np.sqrt((1.25 if is_embedding else 0.5) / 2) / max(np.linalg.norm(spread * scale), 1e-3)
-    return Term(np.zeros(0), mean, scale)
+    return HeadTerm(np.zeros(0), mean, scale)
 
 
 def _coding(folds: Folds) -> Callable[[Array], Array]:

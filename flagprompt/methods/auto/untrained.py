@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.auto.candidates import find_candidates
 from flagprompt.methods.auto.learning import name_embeddings, read
 from flagprompt.methods.job import Job
-from flagprompt.methods.prompts import label_texts
 from flagprompt.models import Hardware
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.predictors.calibration import calibration_rows
-from flagprompt.predictors.head import Head, Term
-from flagprompt.predictors.headed import HeadPredictor
-from flagprompt.reporting import log
+from flagprompt.predictors.head import Head, HeadTerm
+from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example, Task
+from flagprompt.utils.reporting import log
 
 _CLOZE_WEIGHT, _NAMES_WEIGHT, _NAMES_WEIGHT_ALONE = 0.45, 3.0, 10.0
 _ROWS_TO_TELL_LANGUAGE = 2000
@@ -50,7 +50,7 @@ def from_labels(
     if not clozes + encoders:
         raise FlagpromptError("no model at hand can compare these rows with the labels' names; train on a few examples")
 
-    terms = [("scores", Term(np.full(len(task.labels), _CLOZE_WEIGHT, dtype=np.float32))) for _ in clozes]
+    terms = [("scores", HeadTerm(np.full(len(task.labels), _CLOZE_WEIGHT, dtype=np.float32))) for _ in clozes]
     weight = _NAMES_WEIGHT if clozes else _NAMES_WEIGHT_ALONE / len(encoders)
     embedded = (name_embeddings(job, candidate) for candidate in encoders)
     terms += [("embedding", _likeness_term(names, weight)) for names in embedded if names is not None]
@@ -62,10 +62,10 @@ def from_labels(
         head.bias = -log_softmax(head.scores(named)).mean(axis=0)
     head.labels_compete[:] = task.kind == "multi-label"
     log.info("scoring by the labels' names, with %s", " and ".join(each.model_name for each in clozes + encoders))
-    return HeadPredictor(task=task, options=options, views=[each.view for each in clozes + encoders], head=head)
+    return StackedPredictor(task=task, options=options, views=[each.view for each in clozes + encoders], head=head)
 
 
-def _likeness_term(names: Array, weight: float) -> Term:
+def _likeness_term(names: Array, weight: float) -> HeadTerm:
     """Cosines, in units of how far the names lie apart, since encoders differ in that several times over."""
     offsets = names - names.mean(axis=0)
-    return Term((weight * offsets / max(np.square(offsets).sum(axis=1).mean(), 1e-3)).T)
+    return HeadTerm((weight * offsets / max(np.square(offsets).sum(axis=1).mean(), 1e-3)).T)

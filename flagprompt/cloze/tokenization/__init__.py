@@ -1,0 +1,1 @@
+"""`TokenizerAdapter`, its command tokens, and the vocabularies under it."""

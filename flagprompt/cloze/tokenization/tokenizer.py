@@ -1,0 +1,170 @@
+"""The TokenizerAdapter: any tokenizer, with every command token, and text that stays text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from flagprompt.cloze.tokenization.vocabularies import Frame, TransformersVocabulary, Vocabulary, load_vocabulary
+from flagprompt.errors import located, unknown
+from flagprompt.utils.hub import fetch
+
+COMMANDS = ("MASK", "CLS", "SEP", "PAD", "UNK", "EOS", "SOP", "EOP")
+
+# JSON can spell half of an emoji, which no tokenizer accepts.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Roles or spellings that do a command's job under another name.
+_EQUIVALENTS = {
+    "MASK": ("[MASK]", "<mask>", "<extra_id_0>"),
+    "CLS": ("[CLS]", "BOS"),
+    "SEP": ("[SEP]", "EOS"),
+    "PAD": ("[PAD]", "<pad>"),
+    "UNK": (),
+    "EOS": ("SEP",),
+    "SOP": ("<|startofpiece|>", "<extra_id_0>"),
+    "EOP": ("<|endofpiece|>", "<extra_id_1>"),
+}
+
+
+class CommandToken(NamedTuple):
+    name: str
+    token: str
+    id: int
+    origin: Literal["own", "equivalent", "alias", "added"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputForm:
+    """What a model family expects of its input. The family sets this, so that nothing here needs to know it."""
+
+    feeds: tuple[str, ...] = ()  # commands that the model must be fed, and so are added where they are missing
+    blank_width: int | None = None  # the tokens that the blank takes up; None is as many as the answer has
+    has_segments: bool = False  # {sep} is the tokenizer's separator, and not just a space
+    left_to_right: bool = False
+    instruction: bool = False  # the model is asked about the cloze, and replies with the answer
+    encodes_apart: bool = False  # each side of the blank, and each answer, is tokenized as a text of its own
+    limit: int | None = None
+    soft_tokens: int = 0  # learnt vectors open every input. Their ids count down from -1
+
+
+class TokenizerAdapter:
+    """Settles all command tokens when it is built, so that `get_command` has no failing case."""
+
+    def __init__(self, tokenizer: Any, form: InputForm | None = None) -> None:
+        """`tokenizer` is one of transformers', which is left unchanged."""
+        self.vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else TransformersVocabulary(tokenizer)
+        self.form = form or InputForm(has_segments="MASK" in self.vocabulary.own)
+        self.added: dict[int, str] = {}
+        self.commands = {name: self._settle(name) for name in COMMANDS}
+        frame = self._build_frame()
+        self.frame = frame._replace(opening=frame.opening + [-1 - index for index in range(self.form.soft_tokens)])
+        self.limit = min(filter(None, [self.form.limit, self.vocabulary.limit]), default=None)
+        broken, spaced = self.vocabulary.encode(["a\nb", "a b"])
+        self.keeps_line_breaks = broken != spaced and not self.form.encodes_apart
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, form: InputForm | None = None) -> Self:
+        """`name` is a hub name, a folder or a SentencePiece `.model` file."""
+        with located(name):
+            return cls(load_vocabulary(Path(name) if Path(name).is_file() else fetch(name, weights=False).folder), form)
+
+    def get_command(self, name: str) -> CommandToken:
+        if name.upper() not in self.commands:
+            raise unknown("command token", name, COMMANDS)
+        return self.commands[name.upper()]
+
+    def __len__(self) -> int:
+        return self.vocabulary.size + len(self.added)
+
+    def _settle(self, name: str) -> CommandToken:
+        vocabulary, own = self.vocabulary, self.vocabulary.own
+        if name in own:
+            return CommandToken(name, vocabulary.token(own[name]), own[name], "own")
+        for equivalent in _EQUIVALENTS[name]:
+            found = own.get(equivalent) if equivalent.isalpha() else vocabulary.find(equivalent)
+            if found is not None:
+                return CommandToken(name, vocabulary.token(found), found, "equivalent")
+        if name in self.form.feeds:
+            # Ids follow from the tokenizer alone, so they are the same after every load.
+            token_id = len(self)
+            self.added[token_id] = f"[{name}]"
+            return CommandToken(name, f"[{name}]", token_id, "added")
+        alias = next((own[role] for role in ("EOS", "SEP", "PAD", "UNK") if role in own), 0)
+        return CommandToken(name, vocabulary.token(alias), alias, "alias")
+
+    def _build_frame(self) -> Frame:
+        form, own = self.form, self.vocabulary.frame()
+        if form.left_to_right:
+            is_chat = form.instruction and self.vocabulary.has_chat_template
+            return self.vocabulary.chat_frame() if is_chat else Frame(own.opening, [], [])
+        if own.closing:
+            return own
+        if form.has_segments:
+            return Frame([self.commands["CLS"].id], [self.commands["SEP"].id], [self.commands["SEP"].id])
+        return Frame([], [], [self.commands["EOS"].id])
+
+    def encode(self, texts: Sequence[str], continues: Sequence[bool] | None = None) -> list[list[int]]:
+        """Token ids with no command token among them, whatever the texts spell.
+
+        A text that `continues` is encoded as it stands in mid-sentence, without the space that SentencePiece and
+        some BPE tokenizers put in front of a text.
+        """
+        texts = [text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text) for text in texts]
+        if continues is None or self.form.encodes_apart or not any(continues):
+            encoded = self.vocabulary.encode(texts)
+        else:
+            encoded = self._encode_in_place(texts, continues)
+        reserved = self.vocabulary.reserved
+        return [ids if reserved.isdisjoint(ids) else self._spelt_out(ids) for ids in encoded]
+
+    def _encode_in_place(self, texts: Sequence[str], continues: Sequence[bool]) -> list[list[int]]:
+        """Encode each continuation behind an anchor, and drop that. If the two merge, try another anchor."""
+        encoded: list[list[int]] = [[] for _ in texts]
+        pending = [index for index, text in enumerate(texts) if text]
+        for before_word, before_other in ((")", "a"), ("1", "1"), ("", "")):
+            if not pending:
+                break
+            anchors = [
+                (before_word if texts[index][0].isalnum() else before_other) if continues[index] else ""
+                for index in pending
+            ]
+            distinct = list(set(anchors))
+            anchored = [anchor + texts[index] for anchor, index in zip(anchors, pending, strict=True)]
+            results = self.vocabulary.encode(distinct + anchored)
+            anchor_ids = dict(zip(distinct, results, strict=False))
+            merged = []
+            for index, anchor, ids in zip(pending, anchors, results[len(distinct) :], strict=True):
+                prefix = anchor_ids[anchor] if anchor else []
+                if ids[: len(prefix)] == prefix:
+                    encoded[index] = ids[len(prefix) :]
+                else:
+                    merged.append(index)
+            pending = merged
+        return encoded
+
+    def _spelt_out(self, ids: list[int]) -> list[int]:
+        """Unigram vocabularies list `</s>` and `<mask>` as ordinary pieces; these become their characters."""
+        reserved = self.vocabulary.reserved
+        spelt = []
+        for token_id in ids:
+            if token_id in reserved:
+                characters = self.vocabulary.token(token_id)
+                pieces = self._encode_in_place(characters, [True] * len(characters))
+                spelt += [piece for group in pieces for piece in group if piece not in reserved]
+            else:
+                spelt.append(token_id)
+        return spelt
+
+    def tokens(self, ids: Sequence[int]) -> list[str]:
+        """Models often have more rows than their tokenizer has tokens; those rows get an empty name."""
+        size = self.vocabulary.size
+        return [self.vocabulary.token(each) if each < size else self.added.get(each, "") for each in ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        runs = groupby(ids, key=lambda token_id: token_id < self.vocabulary.size)
+        return "".join(
+            self.vocabulary.decode(list(run)) if is_own else "".join(self.tokens(list(run))) for is_own, run in runs
+        )

@@ -1,0 +1,1 @@
+"""Files to rows of cells, and back. Nothing here knows a task."""

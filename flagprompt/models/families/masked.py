@@ -1,0 +1,126 @@
+"""Masked models (BERT, RoBERTa, ALBERT, DistilBERT, XLM-R, ModernBERT): an answer of n tokens stands as n masks."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
+from flagprompt.cloze.tokenization.vocabularies import Vocabulary
+from flagprompt.errors import FlagpromptError
+from flagprompt.models.families.family import Family
+from flagprompt.models.families.layout import Layout, Rows, Shape, Term, text_inputs
+from flagprompt.models.families.plans import TensorPlan
+from flagprompt.models.fastpaths.readout import install_on_last_layer
+
+_COUNTS = ("num_attention_heads", "intermediate_size")
+_BERT_PLAN = TensorPlan(
+    columns=(r"attention\.self\.(query|key|value)", r"intermediate\.dense"), rows=(r"output\.dense",), counts=_COUNTS
+)
+_PLANS = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert"), _BERT_PLAN),
+    "albert": TensorPlan(columns=("query|key|value", "ffn"), rows=(r"attention\.dense", "ffn_output"), counts=_COUNTS),
+    "distilbert": TensorPlan(columns=("[qkv]_lin", "lin1"), rows=("out_lin", "lin2"), counts=("n_heads", "hidden_dim")),
+    "modernbert": TensorPlan(columns=(), fused={"Wqkv": 3, "Wi": 2}, rows=("Wo",), counts=_COUNTS),
+}
+
+
+class Masked(Family):
+    name = "masked"
+    auto_class = "AutoModelForMaskedLM"
+    plans = _PLANS
+    plain_output_types = frozenset(_PLANS)
+
+    @classmethod
+    def recognises(cls, config: Any) -> bool:
+        return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+
+    def form(self, vocabulary: Vocabulary, instruction: bool) -> InputForm:
+        if instruction:
+            raise FlagpromptError("a masked model can't follow instructions; use the input form cloze")
+        return InputForm(feeds=("MASK", "CLS", "SEP"), has_segments=True, limit=self.limit)
+
+    def load(self, folder: Path) -> nn.Module:
+        network: Any = super().load(folder)
+        if self.plans.get(self.config.model_type) is _BERT_PLAN and not self.config.chunk_size_feed_forward:
+            install_on_last_layer(network.base_model.encoder.layer[-1])
+        return network
+
+    def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        if self.plans.get(self.config.model_type) is _BERT_PLAN:
+            # Given the mask in any other form, transformers waits for the device, to see if there is any padding.
+            added = torch.where(inputs["attention_mask"] > 0, 0, -torch.inf)
+            inputs = inputs | {"attention_mask": added[:, None, None]}
+        return super().logits(network, inputs)
+
+    def shape(self, record: Record) -> Shape:
+        lengths = set(map(len, record.answers))
+        return Shape(len(lengths), len(record.before) + max(lengths) + len(record.after))
+
+    def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
+        layout = Layout(batch.pvp.score == "mean")
+        mask = tokenizer.get_command("MASK").id
+        rows: list[list[int]] = []
+        for example, record in enumerate(batch.records):
+            start = len(record.before)
+            layout.blanks.append((len(rows), start))
+            row_of_length: dict[int, int] = {}
+            for index, answer in enumerate(record.answers):
+                if len(answer) not in row_of_length:
+                    row_of_length[len(answer)] = len(rows)
+                    rows.append(record.before + [mask] * len(answer) + record.after)
+                slots = [(row_of_length[len(answer)], start + offset) for offset in range(len(answer))]
+                layout.read(example, index, answer, slots, len(answer))
+        layout.inputs = encoder_inputs(rows, tokenizer, self.config)
+        return layout
+
+    def graph_inputs(
+        self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        inputs = {"input_ids": rows.ids, "attention_mask": rows.mask}
+        return with_token_types(inputs, tokenizer, self.config), rows.blanks
+
+    def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Callable[[Layout], Tensor]) -> Tensor | None:
+        """PET's decoding: fill in the token of the answer that the model is surest of, and ask again for the rest."""
+        if batch.pvp.decoding != "stepwise":
+            return None
+        mask = tokenizer.get_command("MASK").id
+        scores = torch.zeros(len(batch), max(len(record.answers) for record in batch.records))
+        for index in range(scores.shape[1]):
+            answers = {
+                example: record.answers[index]
+                for example, record in enumerate(batch.records)
+                if index < len(record.answers)
+            }
+            filled = {example: [mask] * len(answer) for example, answer in answers.items()}
+            while pending := [example for example, tokens in filled.items() if mask in tokens]:
+                layout, rows = Layout(is_mean=False), []
+                for row, example in enumerate(pending):
+                    record = batch.records[example]
+                    rows.append(record.before + filled[example] + record.after)
+                    layout.terms += [
+                        Term(example, offset, (row, len(record.before) + offset), token, 1.0)
+                        for offset, token in enumerate(answers[example])
+                        if filled[example][offset] == mask
+                    ]
+                layout.inputs = encoder_inputs(rows, tokenizer, self.config)
+                ranked = sorted(zip(run(layout).tolist(), layout.terms, strict=True))
+                for example, (value, term) in {term.example: (value, term) for value, term in ranked}.items():
+                    filled[example][term.answer] = term.token
+                    scores[example, index] += value / (len(answers[example]) if batch.pvp.score == "mean" else 1)
+        return scores
+
+
+def encoder_inputs(rows: Sequence[Sequence[int]], tokenizer: TokenizerAdapter, config: Any) -> dict[str, Tensor]:
+    return with_token_types(text_inputs(rows, tokenizer.get_command("PAD").id), tokenizer, config)
+
+
+def with_token_types(inputs: dict[str, Tensor], tokenizer: TokenizerAdapter, config: Any) -> dict[str, Tensor]:
+    if tokenizer.vocabulary.has_token_types and getattr(config, "type_vocab_size", 0) > 1:
+        # No text encodes to SEP, so the first one ends the first segment.
+        is_separator = (inputs["input_ids"] == tokenizer.get_command("SEP").id).long()
+        inputs["token_type_ids"] = (is_separator.cumsum(1) > is_separator).long() * inputs["attention_mask"]
+    return inputs

@@ -1,0 +1,137 @@
+"""Encoder-decoder models (T5, FLAN-T5, BART): the encoder reads the cloze once, and the decoder writes each answer."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
+from flagprompt.cloze.records import padded
+from flagprompt.cloze.tokenization.vocabularies import Vocabulary
+from flagprompt.models.families.family import Family
+from flagprompt.models.families.layout import Layout, Rows, Shape, Slot, text_inputs
+from flagprompt.models.families.packing import PACKED_TOKENS, PackedRow, packed_shape, visibility
+from flagprompt.models.families.plans import TensorPlan
+from flagprompt.models.fastpaths import t5_attention
+from flagprompt.models.fastpaths.readout import note_context
+
+# The position biases have a column for each head, so each rank takes those of its own heads.
+_T5_PLAN = TensorPlan(
+    columns=(r"\w+Attention\.[qkv]", "relative_attention_bias", "wi(_[01])?"),
+    rows=(r"\w+Attention\.o", "wo"),
+    counts=("num_heads", "d_ff"),
+    sizes=("n_heads", "inner_dim"),
+)
+
+
+class Seq2Seq(Family):
+    name = "seq2seq"
+    auto_class = "AutoModelForSeq2SeqLM"
+    plans = dict.fromkeys(("t5", "mt5"), _T5_PLAN)
+    plain_output_types = frozenset({"t5", "mt5", "umt5"})
+
+    @classmethod
+    def recognises(cls, config: Any) -> bool:
+        return config.model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+    @property
+    def learning_rate(self) -> float:
+        # T5's weights are far larger than BERT's, so steps of the same size barely move them.
+        return 3e-4 if "t5" in self.config.model_type else super().learning_rate
+
+    def is_instruction_tuned(self, name: str, vocabulary: Vocabulary) -> bool:
+        # A config has no flag for it. FLAN-T5's is T5 1.1's (gated) with a key left over from T5 1.0.
+        has_flan_config = getattr(self.config, "is_gated_act", False) and hasattr(self.config, "n_positions")
+        last_name = name.rstrip("/").rpartition("/")[2]
+        return has_flan_config or bool(re.search(r"flan|instruct|\bm?t0", last_name, re.IGNORECASE))
+
+    def form(self, vocabulary: Vocabulary, instruction: bool) -> InputForm:
+        if instruction:
+            return InputForm(blank_width=0, instruction=True, limit=self.limit)
+        return InputForm(feeds=("MASK",), blank_width=1, limit=self.limit)
+
+    def load(self, folder: Path) -> nn.Module:
+        network = super().load(folder)
+        if self.config.model_type in self.plans:
+            t5_attention.install(network)
+        return network
+
+    def shape(self, record: Record) -> Shape:
+        length, fed = len(record.before) + len(record.after), {answer[:-1] for answer in record.answers}
+        if self._room and not torch.is_grad_enabled():
+            return packed_shape(length + 1, list(map(len, fed)), self._room)
+        # Each decoder row projects the encoder's states again, at about a sixth of their cost.
+        return Shape(1 + len(fed) // 6, length + max(map(len, record.answers)))
+
+    @property
+    def _room(self) -> int:
+        """For answers' tokens in one row of the decoder. With none, each answer gets a row."""
+        return PACKED_TOKENS if self.config.model_type in self.plans else 0
+
+    def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
+        return self._lay_out(batch, tokenizer, 0)
+
+    def lay_out_to_score(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
+        return self._lay_out(batch, tokenizer, self._room)
+
+    def _lay_out(self, batch: Batch, tokenizer: TokenizerAdapter, room: int) -> Layout:
+        layout = Layout(batch.pvp.score == "mean")
+        mask, pad = tokenizer.get_command("MASK"), tokenizer.get_command("PAD").id
+        blank = [] if tokenizer.form.instruction else [mask.id]
+        rows: list[PackedRow] = []
+        examples: list[int] = []
+        for example, record in enumerate(batch.records):
+            # T5 answers with the sentinel and what it hides. BART, which has a mask of its own, rewrites the text.
+            opening = [self._start(pad), *(record.before if blank and mask.origin == "own" else blank)]
+            layout.blanks.append((len(rows), len(opening) - 1))
+            # An answer is read from any other that begins with all but its last token, so the longest come first.
+            slot_after: dict[tuple[int, ...], Slot] = {}
+            for index, answer in sorted(enumerate(record.answers), key=lambda item: -len(item[1])):
+                if (fed := answer[:-1]) not in slot_after:
+                    if not slot_after or len(rows[-1].ids) + len(fed) > len(opening) + room:
+                        rows.append(PackedRow(list(opening)))
+                        examples.append(example)
+                    for end, column in enumerate([len(opening) - 1, *rows[-1].add(fed)]):
+                        slot_after.setdefault(answer[:end], (len(rows) - 1, column))
+                slots = [slot_after[answer[:end]] for end in range(len(answer))]
+                layout.read(example, index, answer, slots, len(answer))
+        layout.inputs = text_inputs([record.before + blank + record.after for record in batch.records], pad)
+        decoder_ids = padded([row.ids for row in rows], pad)
+        layout.inputs |= {"decoder_input_ids": decoder_ids, "examples": torch.tensor(examples)}
+        if any(row.is_packed for row in rows):
+            positions = padded([row.positions for row in rows], 0)
+            layout.inputs |= {"decoder_attention_mask": visibility(rows), "decoder_positions": positions}
+        return layout
+
+    def graph_inputs(
+        self, rows: Rows, example: Layout, tokenizer: TokenizerAdapter
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        prefixes, count = example.inputs["decoder_input_ids"], rows.ids.shape[0]
+        examples = torch.arange(count)[:, None].expand(count, len(prefixes)).flatten()
+        inputs = {"input_ids": rows.ids, "attention_mask": rows.mask, "examples": examples}
+        if self.has_fixed_decoder_rows(tokenizer):
+            return inputs | {"decoder_input_ids": prefixes.repeat(count, 1)}, rows.blanks * 0 + example.blanks[0][1]
+        return inputs | {"decoder_input_ids": torch.cat([prefixes[:, :1].expand(count, 1), rows.ids], 1)}, rows.blanks
+
+    def has_fixed_decoder_rows(self, tokenizer: TokenizerAdapter) -> bool:
+        return tokenizer.form.instruction or tokenizer.get_command("MASK").origin != "own"
+
+    def _start(self, pad: int) -> int:
+        start = getattr(self.config, "decoder_start_token_id", None)
+        return pad if start is None else start
+
+    def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        examples, attention_mask = inputs["examples"], inputs["attention_mask"]
+        encoder = network.get_encoder()  # type: ignore[operator]
+        states = encoder(input_ids=inputs["input_ids"], attention_mask=attention_mask).last_hidden_state
+        note_context(states, attention_mask)
+        return network(
+            encoder_outputs=BaseModelOutput(last_hidden_state=states[examples]),
+            attention_mask=attention_mask[examples],
+            decoder_input_ids=inputs["decoder_input_ids"],
+            decoder_attention_mask=inputs.get("decoder_attention_mask"),
+        ).logits

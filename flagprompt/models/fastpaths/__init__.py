@@ -1,0 +1,1 @@
+"""Shortcuts that give the same scores with less arithmetic."""

@@ -1,0 +1,100 @@
+"""Opens a run folder. An exported one needs no torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, probe_strategy
+from flagprompt.errors import FlagpromptError
+from flagprompt.options import ScoringOptions
+from flagprompt.predictors.base import Array, Predictor
+from flagprompt.predictors.ensemble import Ensemble
+from flagprompt.predictors.head import Head
+from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
+from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
+from flagprompt.predictors.scorer import Scorer
+from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.tasks import PVP, Task
+
+T = TypeVar("T")
+
+
+def load_run(folder: str | Path, options: ScoringOptions | None = None, max_length: int | None = None) -> Predictor:
+    """Open a run. `max_length` replaces the limit that it was saved with."""
+    folder, options = Path(folder), options or ScoringOptions()
+    manifest = read_manifest(folder)
+    task = manifest.task
+    models = [_load_model(stored, folder, task, manifest.is_exported) for stored in manifest.models]
+    parts = [
+        _part_class(manifest.is_exported)(
+            task=task,
+            options=options,
+            model=models[part.model],
+            strategy=_strategy(task, models[part.model], part.pvp, max_length or part.max_length),
+            calibration=part.calibration,
+        )
+        for part in manifest.parts
+    ]
+    predictor: Predictor = parts[0] if len(parts) == 1 else Ensemble(task=task, options=options, members=parts)
+    if manifest.head is not None:
+        predictor = StackedPredictor(
+            task=task,
+            options=options,
+            views=[[parts[index] for index in view] for view in manifest.head.views],
+            head=_from_tensors(folder / manifest.head.file, Head.from_tensors),
+        )
+    predictor.training = manifest.training
+    if manifest.trained_rows is not None:
+        digests = _from_tensors(folder / manifest.trained_rows, lambda tensors: tensors["digests"].tolist())
+        predictor.trained_rows = frozenset(digests)
+    return predictor
+
+
+def _from_tensors(path: Path, build: Callable[[dict[str, Array]], T]) -> T:
+    try:
+        return build(load_file(path))
+    except (OSError, SafetensorError, KeyError, TypeError):
+        raise FlagpromptError(f"{path.parent}: its {path.name} is missing or damaged") from None
+
+
+def _part_class(is_exported: bool) -> type[Scorer]:
+    if is_exported:
+        return OnnxScorer
+
+    from flagprompt.predictors.single import TorchScorer
+
+    return TorchScorer
+
+
+def _strategy(task: Task, model: Any, pvp: PVP, max_length: int) -> CollateStrategy:
+    if model.kind != "cloze":
+        return head_strategy(task, model.tokenizer, max_length, pvp)
+    is_probe = not pvp.verbalizer and task.kind != "choice"
+    return (probe_strategy if is_probe else collate_strategy)(task, model.tokenizer, pvp, max_length)
+
+
+def _load_model(stored: StoredModel, folder: Path, task: Task, is_exported: bool) -> Any:
+    if stored.folder is not None and not (folder / stored.folder).is_dir():
+        raise FlagpromptError(f"{folder}: its weights, in {stored.folder}, are missing")
+    if is_exported:
+        return OnnxModel(folder / str(stored.folder), stored.kind, stored.name)
+
+    from flagprompt.models import ClozeModel, EncoderModel, HeadModel, Model
+
+    is_whole = stored.folder is not None and stored.adapter is None
+    name, revision = (folder / str(stored.folder), None) if is_whole else (stored.name, stored.revision)
+    model: Model
+    if stored.kind == "head":
+        model = HeadModel.from_pretrained(name, task, revision=revision, trained=is_whole)
+    elif stored.kind == "encoder":
+        model = EncoderModel.from_pretrained(name, revision=revision)
+    else:
+        model = ClozeModel.from_pretrained(name, revision=revision, input_form=stored.input_form)
+    if stored.adapter is not None:
+        if model.identity != stored.fingerprint:
+            raise FlagpromptError(f"{folder}: its adapter was trained on other weights than {name} now has")
+        model.adapt(stored.adapter, folder / str(stored.folder))
+    return model

@@ -1,0 +1,142 @@
+"""Writes a run folder: `flagprompt.json` beside safetensors files. Replacing that one file commits a run."""
+
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from filelock import FileLock, Timeout
+from safetensors.numpy import save_file
+
+from flagprompt import __version__
+from flagprompt.errors import FlagpromptError
+from flagprompt.models.loading import fingerprint
+from flagprompt.parallel.ranks import Ranks
+from flagprompt.predictors.base import Predictor
+from flagprompt.predictors.onnx.runtime import OnnxModel
+from flagprompt.predictors.runs.manifest import (
+    FORMAT,
+    MANIFEST,
+    MODEL_FOLDER,
+    TENSOR_FILE,
+    Manifest,
+    StoredHead,
+    StoredModel,
+    StoredPart,
+)
+from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.utils.storage import atomic, discard, sweep
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of a folder. The system frees the lock if the process dies."""
+    if folder.exists() and not folder.is_dir():
+        raise FlagpromptError(f"{folder} is a file, not a folder")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FlagpromptError(f"another job is writing to {folder}") from None
+    try:
+        sweep(folder)
+        yield
+    finally:
+        if is_new and [path.name for path in folder.iterdir()] == [".lock"]:
+            discard(folder)
+        lock.release()
+
+
+def save_run(predictor: Predictor, folder: str | Path, overwrite: bool = False) -> None:
+    path, ranks = Path(folder), Ranks.join(predictor.options)
+    with ranks.main_holds(lambda: locked(path)):
+        if ranks.on_main((path / MANIFEST).exists) and not overwrite:
+            raise FlagpromptError(f"{folder} already holds a run; use another folder, or overwrite it")
+        write_run(predictor, path, ranks)
+
+
+def write_run(predictor: Predictor, folder: Path, ranks: Ranks) -> None:
+    """Rank 0, which holds the lock, writes the run."""
+    models = list({id(part.model): part.model for part in predictor.parts}.values())
+    for model, name in zip(models, ranks.on_main(lambda: _write(predictor, models, folder)), strict=True):
+        if name is not None:
+            # The files that it was read from may have been those of the run that this one replaced.
+            model.move_to(folder / name)
+
+
+def _write(predictor: Predictor, models: list[Any], folder: Path) -> list[str | None]:
+    """Returns each model's folder. New files get new names, so the previous run stays whole until the last step."""
+    rows_file, head, tensors = None, None, {}
+    if predictor.trained_rows:
+        rows_file = _new_name("rows") + ".safetensors"
+        tensors[rows_file] = {"digests": np.array(sorted(predictor.trained_rows), dtype=np.int64)}
+    if isinstance(predictor, StackedPredictor):
+        numbers = count()
+        views = [[next(numbers) for _ in view] for view in predictor.views]
+        head = StoredHead(file=_new_name("head") + ".safetensors", views=views)
+        tensors[head.file] = predictor.head.tensors()
+    manifest = Manifest(
+        format=FORMAT,
+        task=predictor.task,
+        models=[_describe(model) for model in models],
+        parts=[
+            StoredPart(
+                model=models.index(part.model),
+                pvp=part.strategy.pvp,
+                max_length=part.strategy.max_length,
+                calibration=part.calibration,
+            )
+            for part in predictor.parts
+        ],
+        head=head,
+        is_exported=isinstance(models[0], OnnxModel),
+        trained_rows=rows_file,
+        training=predictor.training,
+        versions={"flagprompt": __version__, **{name: version(name) for name in ("torch", "transformers")}},
+    )
+    encoded = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+    written = {*tensors, *(stored.folder for stored in manifest.models)}
+    try:
+        for model, stored in zip(models, manifest.models, strict=True):
+            if stored.folder is not None:
+                with atomic(folder / stored.folder) as partial:
+                    model.save(partial)
+        for name, arrays in tensors.items():
+            with atomic(folder / name) as partial:
+                save_file(arrays, partial)
+        with atomic(folder / MANIFEST) as partial:
+            partial.write_bytes(encoded)
+    except Exception as error:  # for a full disk, the tokenizers library raises a bare one
+        for name in filter(None, written):
+            discard(folder / name)
+        raise FlagpromptError(f"the run can't be written to {folder}: {error}") from None
+    for path in folder.iterdir():
+        if re.match(f"{MODEL_FOLDER}|{TENSOR_FILE}", path.name) and path.name not in written:
+            discard(path)
+    return [stored.folder for stored in manifest.models]
+
+
+def _new_name(kind: str) -> str:
+    return f"{kind}-{uuid.uuid4().hex[:12]}"
+
+
+def _describe(model: Any) -> StoredModel:
+    is_on_hub = model.source.revision is not None and model.trained_as is None and model.adapter is None
+    is_under_adapter = model.adapter is not None and model.source.revision is None
+    return StoredModel(
+        kind=model.kind,
+        name=str(model.source.folder) if is_under_adapter else model.source.name,
+        revision=model.source.revision,
+        folder=None if is_on_hub else _new_name("model"),
+        input_form="instruction" if model.tokenizer.form.instruction else "cloze",
+        adapter=model.adapter,
+        fingerprint=model.adapter and fingerprint(model.source.folder),
+    )

@@ -1,0 +1,1 @@
+"""The quirks of the benchmarks' official formats."""

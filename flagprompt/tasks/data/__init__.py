@@ -1,0 +1,1 @@
+"""Rows of cells to examples, and predictions back to rows."""
