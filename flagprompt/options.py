@@ -69,6 +69,9 @@ class FileOptions(Options):
     )
     label_column: str | None = option(None, "Column with the label.")
     sheet: str | None = option(None, "Sheet of a workbook.")
+    encoding: str | None = option(None, "Encoding of a text file, such as cp1252. Default: detected.")
+    separator: str | None = option(None, "What separates cells: comma, tab, semicolon, bar or none. Default: detected.")
+    header_row: int | None = option(None, "Line or row of the header, or 0 for none. Default: detected.", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,7 +51,7 @@ class Predictor(ABC):
     options: ScoringOptions = field(default_factory=ScoringOptions)
     doubt: DoubtOptions = field(default_factory=DoubtOptions)
     training: dict[str, Any] | None = field(default=None, repr=False)  # the settings and history of its training
-    trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # their digests
+    trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # their folded digests
 
     @abstractmethod
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
@@ -107,8 +107,13 @@ class Predictor(ABC):
             loss=float(np.mean([self._loss(*pair) for pair in zip(predictions, labelled, strict=True)])),
             unlabeled=len(examples) - len(labelled),
             cut=sum(prediction.cut for prediction in predictions),
-            trained_on=sum(example.digest() in self.trained_rows for example in labelled) if self.trained_rows else 0,
+            trained_on=sum(map(self.was_trained_on, labelled)) if self.trained_rows else 0,
         )
+
+    def was_trained_on(self, example: Example) -> bool:
+        """Whether a training row had this input, but for case and spacing."""
+        # Runs of format 1 hold their rows' exact digests.
+        return example.folded_digest() in self.trained_rows or example.digest() in self.trained_rows
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         from flagprompt.predictors.runs.save import save_run

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -69,8 +69,15 @@ class Example:
         return self.label if isinstance(self.label, tuple) else (self.label,)
 
     def digest(self) -> int:
-        """A 64-bit hash of the input, by which a run recognises its training rows without storing them."""
-        content = [sorted((name, text.strip()) for name, text in self.fields.items()), self.choices]
+        """A 64-bit hash of the input as the model reads it."""
+        return self._hash(str.strip)
+
+    def folded_digest(self) -> int:
+        """A hash that rows share if they differ only in case or spacing. A run knows its training rows by it."""
+        return self._hash(lambda text: "".join(unicodedata.normalize("NFKC", text).casefold().split()))
+
+    def _hash(self, normalize: Callable[[str], str]) -> int:
+        content = [sorted((name, normalize(text)) for name, text in self.fields.items()), self.choices]
         return int.from_bytes(blake2b(json.dumps(content).encode(), digest_size=8).digest(), signed=True)
 
 

@@ -99,7 +99,7 @@ class Trainer:
         settings = earlier.recipe if earlier else describe(with_loss, collate_fn, schedule, options, data)
         shards = None if self._config is None else Shards(model, options, self._config, schedule.max_grad_norm)
         predictor = TorchScorer(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
-        predictor.trained_rows = frozenset(row.digest() for row in (earlier.labelled if earlier else rows))
+        predictor.trained_rows = frozenset(row.folded_digest() for row in (earlier.labelled if earlier else rows))
         evaluate = partial(predictor.evaluate, dev, self.metrics) if dev else None
 
         ranks = Ranks.join(options)

@@ -31,7 +31,7 @@ def fit(job: Job) -> Predictor:
 
     def make() -> Predictor:
         predictor = _choosing(job, models[0], rows) if is_choice else learn(job, rows, unlabeled, tried)
-        predictor.trained_rows = frozenset(row.digest() for row in rows)
+        predictor.trained_rows = frozenset(row.folded_digest() for row in rows)
         predictor.training = {
             "hardware": f"1 x {hardware.device.type}, {hardware.precision}",
             **(predictor.training or {}),
