@@ -1,28 +1,150 @@
-"""Writes that either happen whole or not at all."""
+"""Writes that happen whole or not at all, and the guard on every output that a user names."""
 
 import os
+import re
 import shutil
+import stat
+import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-_PARTIAL = ".flagprompt-partial-"
+from flagprompt.errors import FlagpromptError
+
+_PARTIAL, _LOCK = ".flagprompt-partial-", ".lock"
+# A run's manifest, tensors, weights and checkpoints, in whichever folder they lie.
+_RUN_FILE = re.compile(
+    r"/(flagprompt\.json$|[a-z]+-[0-9a-f]{12}\.safetensors$|model-[0-9a-f]{12}(/|$)|checkpoints/(step-\d{8}|teachers)/)"
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file that a user asked for. Making one checks it, so make it before the work starts.
+
+    Nothing that exists is replaced without `overwrite`. Even with it, a run's own file is never replaced, nor is
+    one of the `inputs`: files, folders of files, or - for standard input.
+    """
+
+    path: Path
+    overwrite: bool = False
+    inputs: Iterable[str | Path | None] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "inputs", tuple(self.inputs))
+        self.check()
+
+    def check(self) -> None:
+        path, target = self.path, _resolved(self.path)
+        if _RUN_FILE.search(target.as_posix()):
+            raise FlagpromptError(f"{path} is a run's own file; write to another")
+        if path.is_dir():
+            raise FlagpromptError(f"{path} is a folder")
+        if path.exists() and any(os.path.samestat(path.stat(), read) for read in _statuses(self.inputs)):
+            raise FlagpromptError(f"{path} is an input file; write to another")
+        if _is_stream(path):
+            return
+        if target.is_symlink() or (path.exists() and not path.is_file()):
+            raise FlagpromptError(f"{path} is not a file that can be written")
+        if path.exists() and not self.overwrite:
+            raise FlagpromptError(f"{path} is already there; use another name, or replace it with --overwrite")
+        folder = next(parent for parent in target.parents if parent.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise FlagpromptError(f"{path} can't be written: {folder} is not a writable folder")
+
+    def writing(self) -> AbstractContextManager[Path]:
+        """As `atomic`, with the checks made again at the last moment: the file may have appeared meanwhile."""
+        return _staged(self.path, self._commit)
+
+    def _commit(self, partial: Path, path: Path) -> None:
+        self.check()
+        if _is_stream(path) or (path.exists() and path.stat().st_nlink > 1):
+            _copy_into(partial, path)  # a rename would take the pipe's place, or part the file from its other names
+        else:
+            _rename(partial, path)
+
+
+def atomic(destination: Path) -> AbstractContextManager[Path]:
+    """Yield a path at which to write a file or a folder. It becomes `destination` once it is safely on disk.
+
+    New files get the umask's mode, a replaced file keeps its own, and a symbolic link is written through.
+    """
+    return _staged(destination, _rename)
 
 
 @contextmanager
-def atomic(destination: Path) -> Iterator[Path]:
-    """Yield a path at which to write a file or a folder. It becomes `destination` once it is safely on disk."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = destination.with_name(scratch_name() + destination.suffix)
-    try:
+def _staged(destination: Path, commit: Callable[[Path, Path], None]) -> Iterator[Path]:
+    with scratch(Path(tempfile.gettempdir()) if _is_stream(destination) else _resolved(destination).parent) as folder:
+        partial, usual = folder / f"new{destination.suffix}", folder / "usual"
+        usual.touch()  # shows what the umask gives, which can't be read without changing it
         yield partial
         for path in [partial, *partial.rglob("*")]:
-            if path.is_file():
+            if path.is_file() and not path.is_symlink():
                 flush(path)
-        partial.replace(destination)
-    finally:
-        _delete(partial)
+                _take_permissions(path, usual)  # safetensors writes 0600
+        commit(partial, destination)
+
+
+def _rename(partial: Path, destination: Path) -> None:
+    if destination.exists():
+        _take_permissions(partial, destination)
+    partial.replace(_resolved(destination))
+
+
+def _copy_into(partial: Path, destination: Path) -> None:
+    is_file = destination.is_file()
+    with partial.open("rb") as source, destination.open("rb+" if is_file else "wb") as file:
+        if is_file and hasattr(os, "posix_fallocate") and (size := partial.stat().st_size):
+            os.posix_fallocate(file.fileno(), 0, size)  # a full disk shows before the old content is touched
+        shutil.copyfileobj(source, file)
+        if is_file:
+            file.truncate()
+
+
+def _take_permissions(path: Path, model: Path) -> None:
+    status = model.stat()
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):  # only root may give a file away
+                os.chown(path, owner, group)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(stat.S_IMODE(status.st_mode))
+
+
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a terminal holds nothing that a write could lose."""
+    return path.is_fifo() or path.is_char_device()
+
+
+def _statuses(inputs: Iterable[str | Path | None]) -> Iterator[os.stat_result]:
+    for path in map(Path, filter(None, inputs)):
+        for file in [path, *(path.rglob("*") if os.path.isdir(path) else ())]:  # noqa: PTH112
+            with suppress(OSError):  # such as a hub name, which is no file
+                yield os.fstat(0) if str(file) == "-" else file.stat()
+
+
+@contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    """A private folder for work in progress. Its lock keeps `sweep` away, and the system frees it if the job dies."""
+    from filelock import FileLock
+
+    parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        while True:
+            folder = parent / scratch_name()
+            stack.callback(_delete, folder)
+            folder.mkdir(mode=0o700)
+            with suppress(NotImplementedError, FileNotFoundError):  # the file system has no locks; a sweep came first
+                stack.enter_context(FileLock(folder / _LOCK))
+            if folder.exists():
+                break
+        yield folder
 
 
 def flush(path: Path) -> None:
@@ -42,13 +164,19 @@ def discard(path: Path) -> None:
 
 
 def sweep(folder: Path) -> None:
-    """Delete what killed writes left in a folder."""
-    for path in folder.glob(f"{_PARTIAL}*"):
-        _delete(path)
+    """Delete what killed jobs left in a folder, and nothing that a live one is writing."""
+    from filelock import FileLock
+
+    for path in list(folder.glob(f"{_PARTIAL}*")):
+        with suppress(OSError):  # it is locked, another user's, or gone already
+            if path.is_dir():
+                with FileLock(path / _LOCK, blocking=False):
+                    path = path.replace(path.with_name(scratch_name()))
+            _delete(path)
 
 
 def _delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)  # a sweep may be deleting it too
     else:
         path.unlink(missing_ok=True)
