@@ -6,8 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING
 
 from flagprompt.utils.launch import is_main_rank
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -34,15 +39,20 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
         yield _logging_progress(description, total - done)
         return
 
-    from rich import get_console, reconfigure
     from rich.progress import MofNCompleteColumn, Progress
 
-    # Bars nest only on one console.
-    if not get_console().stderr:
-        reconfigure(stderr=True)
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), transient=True, redirect_stdout=False) as bar:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=_console(), transient=True, redirect_stdout=False) as bar:
         job = bar.add_task(description, total=total, completed=done)
         yield lambda amount: bar.advance(job, amount)
+
+
+@cache
+def _console() -> "Console":
+    """Bars nest only on one console, and rich's global one is the host program's."""
+    from rich.console import Console
+
+    return Console(stderr=True)
 
 
 def _logging_progress(description: str, total: int) -> Callable[[int], None]:
