@@ -22,15 +22,16 @@ _RUN_FILE = re.compile(
 
 @dataclass(frozen=True)
 class Output:
-    """A file that a user asked for. Making one checks it, so make it before the work starts.
+    """A file or a folder that a user asked for. Making one checks it, so make it before the work starts.
 
     Nothing that exists is replaced without `overwrite`. Even with it, a run's own file is never replaced, nor is
-    one of the `inputs`: files, folders of files, or - for standard input.
+    one of the `inputs`: files, folders of files, or - for standard input. A folder that is empty counts as new.
     """
 
     path: Path
     overwrite: bool = False
     inputs: Iterable[str | Path | None] = ()
+    is_folder: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "inputs", tuple(self.inputs))
@@ -38,19 +39,19 @@ class Output:
 
     def check(self) -> None:
         path, target = self.path, _resolved(self.path)
-        if _RUN_FILE.search(target.as_posix()):
+        if _is_runs_own(path):
             raise FlagpromptError(f"{path} is a run's own file; write to another")
-        if path.is_dir():
-            raise FlagpromptError(f"{path} is a folder")
+        if path.exists() and path.is_dir() != self.is_folder:
+            raise FlagpromptError(f"{path} is a folder" if path.is_dir() else f"{path} is a file, not a folder")
         if path.exists() and any(os.path.samestat(path.stat(), read) for read in _statuses(self.inputs)):
-            raise FlagpromptError(f"{path} is an input file; write to another")
+            raise FlagpromptError(f"{path} is the input file; write to another")
         if _is_stream(path):
             return
-        if target.is_symlink() or (path.exists() and not path.is_file()):
+        if target.is_symlink() or path.is_block_device() or path.is_socket():
             raise FlagpromptError(f"{path} is not a file that can be written")
-        if path.exists() and not self.overwrite:
+        if (path.is_file() or _holds_anything(path)) and not self.overwrite:
             raise FlagpromptError(f"{path} is already there; use another name, or replace it with --overwrite")
-        folder = next(parent for parent in target.parents if parent.exists())
+        folder = target if target.is_dir() else next(parent for parent in target.parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise FlagpromptError(f"{path} can't be written: {folder} is not a writable folder")
 
@@ -122,9 +123,19 @@ def _is_stream(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device()
 
 
+def _is_runs_own(path: Path) -> bool:
+    return any(_RUN_FILE.search(name.as_posix()) for name in (path.absolute(), _resolved(path)))
+
+
+def _holds_anything(path: Path) -> bool:
+    return path.is_dir() and any(each.name != _LOCK and not each.name.startswith(_PARTIAL) for each in path.iterdir())
+
+
 def _statuses(inputs: Iterable[str | Path | None]) -> Iterator[os.stat_result]:
     for path in map(Path, filter(None, inputs)):
-        for file in [path, *(path.rglob("*") if os.path.isdir(path) else ())]:  # noqa: PTH112
+        inside = list(path.rglob("*")) if path.is_dir() else []
+        # A run's folder may hold the user's files too, which no command reads.
+        for file in [path, *(filter(_is_runs_own, inside) if path / "flagprompt.json" in inside else inside)]:
             with suppress(OSError):  # such as a hub name, which is no file
                 yield os.fstat(0) if str(file) == "-" else file.stat()
 

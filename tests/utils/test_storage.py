@@ -44,7 +44,7 @@ def test_an_input_is_never_replaced_under_any_of_its_names(tmp_path):
     (tmp_path / "hard.csv").hardlink_to(rows)
     for name in ("data/rows.csv", "data/../data/rows.csv", "soft.csv", "hard.csv"):
         for read in (rows, tmp_path / "soft.csv", rows.parent):
-            with pytest.raises(FlagpromptError, match="is an input"):
+            with pytest.raises(FlagpromptError, match="is the input"):
                 Output(tmp_path / name, overwrite=True, inputs=[None, "some/hub-name", read])
 
 
