@@ -15,6 +15,7 @@ from flagprompt.tasks.data.reading import FileRows
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.utils.launch import is_main_rank
 from flagprompt.utils.reporting import counted, log
+from flagprompt.utils.storage import atomic
 
 
 def evaluate(
@@ -55,5 +56,6 @@ def evaluate(
             print(f"{name}: {value:.4f}")
         print_analysis(predictor.task, analysis)
     if confusion is not None and analysis.confusion is not None and is_main_rank():
-        draw_confusion(predictor.task, analysis.confusion, confusion)
+        with atomic(confusion) as partial:
+            draw_confusion(predictor.task, analysis.confusion, partial)
         log.info("drew the confusion matrix in %s", confusion)

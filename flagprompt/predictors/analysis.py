@@ -11,7 +11,7 @@ import numpy as np
 from flagprompt.errors import FlagpromptError, require, unknown
 from flagprompt.tasks import Example, Prediction, Task
 from flagprompt.tasks.examples import as_text
-from flagprompt.utils.storage import atomic
+from flagprompt.utils.plots import drawing
 
 _BINS = 10
 _PICTURES = (".png", ".svg", ".pdf")
@@ -101,20 +101,15 @@ def check_picture(task: Task, path: Path) -> None:
 def draw_confusion(task: Task, confusion: Sequence[Sequence[int]], path: Path) -> None:
     """Each cell is shaded by its share of its true label's rows."""
     check_picture(task, path)
-    counts, names = np.array(confusion), [as_text(label)[:40] for label in task.labels]
+    counts, names = np.array(confusion), [as_text(label) for label in task.labels]
     shares, side = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), 4 + 0.25 * len(names)
-    # A label with dollar signs in it is no formula.
-    with require("matplotlib", "plots").rc_context({"text.parse_math": False}):
-        figure = require("matplotlib.figure", "plots").Figure(figsize=(side, side), layout="constrained")
+    size = 7 if len(names) > _MOST_NUMBERED_LABELS else 10
+    with drawing(path, (side, side), names) as (figure, shown):
+        ticks = [shown[name][:40] for name in names]
         axes = figure.add_subplot(xlabel="predicted", ylabel="true label")
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
-        axes.set_yticks(range(len(names)), names)
+        axes.set_xticks(range(len(names)), ticks, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), ticks)
         for row, column in np.argwhere(counts):
-            colour, size = (
-                "white" if shares[row, column] > 0.5 else "black",
-                10 - 3 * (len(names) > _MOST_NUMBERED_LABELS),
-            )
+            colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=size)
-        with atomic(path) as partial:
-            figure.savefig(partial)
