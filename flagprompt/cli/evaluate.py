@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from flagprompt.cli.flags import Overwrite, Without, refuse
 from flagprompt.cli.printing import print_analysis
 from flagprompt.cli.requests import Request
 from flagprompt.options import DoubtOptions
@@ -15,7 +16,8 @@ from flagprompt.tasks.data.reading import FileRows
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.utils.launch import is_main_rank
 from flagprompt.utils.reporting import counted, log
-from flagprompt.utils.storage import atomic
+
+_MISTAKES = 5
 
 
 def evaluate(
@@ -25,8 +27,11 @@ def evaluate(
     confusion: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the confusion matrix as .png, .svg or .pdf.")
     ] = None,
-    mistakes: Annotated[int, typer.Option(min=0, help="How many of the most confident mistakes to list.")] = 5,
-    doubt: DoubtOptions,
+    overwrite: Overwrite = False,
+    mistakes: Annotated[
+        int | None, typer.Option(min=0, help=f"How many of the most confident mistakes to list. Default: {_MISTAKES}.")
+    ] = None,
+    doubt: Annotated[DoubtOptions, Without({"abstain"})],
 ) -> None:
     """Score a run, or a model with no training, on labelled rows."""
     from flagprompt.predictors.analysis import analyse, check_picture, draw_confusion
@@ -34,16 +39,18 @@ def evaluate(
     def read(file: FileRows) -> Dataset:
         if confusion is not None:
             check_picture(file.task, confusion)
+        if file.task.kind == "regression" and mistakes:
+            refuse(["mistakes"], "a regression's predictions are neither right nor wrong")
         examples = file.load(strict=True)
         labelled_rows(examples)
         return examples
 
-    examples, predictor = request.open(read, with_labels=True)
-    predictor.doubt = doubt
+    picture = request.output(confusion, overwrite)
+    examples, predictor = request.open(read, with_labels=True, doubt=doubt)
     labelled = labelled_rows(examples)
     predictions = predictor.predict(labelled)
     evaluation = predictor.evaluate(examples, predictions=predictions)
-    analysis = analyse(predictor.task, labelled, predictions, mistakes)
+    analysis = analyse(predictor.task, labelled, predictions, _MISTAKES if mistakes is None else mistakes)
     if evaluation.unlabeled:
         log.info("left out %s with no label", counted(evaluation.unlabeled, "row"))
     if evaluation.trained_on:
@@ -55,7 +62,7 @@ def evaluate(
         for name, value in evaluation.metrics.items():
             print(f"{name}: {value:.4f}")
         print_analysis(predictor.task, analysis)
-    if confusion is not None and analysis.confusion is not None and is_main_rank():
-        with atomic(confusion) as partial:
+    if picture is not None and analysis.confusion is not None and is_main_rank():
+        with picture.writing() as partial:
             draw_confusion(predictor.task, analysis.confusion, partial)
         log.info("drew the confusion matrix in %s", confusion)

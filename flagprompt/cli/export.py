@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from flagprompt.cli.flags import Overwrite
 from flagprompt.utils.reporting import log
 
 
@@ -12,7 +13,7 @@ def export(
     *,
     run: Annotated[Path, typer.Option(metavar="DIR", help="An auto or single-token run.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a run as ONNX, so that it predicts without torch."""
     from flagprompt.predictors.onnx.export import export_onnx

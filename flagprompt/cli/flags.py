@@ -1,7 +1,7 @@
 """Flags that commands share, and flags built from the option classes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import Field, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
@@ -9,7 +9,9 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
 
-from flagprompt.options import DEFAULT_MODEL, Options
+from flagprompt.errors import FlagpromptError, listing
+from flagprompt.options import DEFAULT_MODEL, Options, ScoringOptions
+from flagprompt.utils.launch import current_launch
 
 T = TypeVar("T")
 
@@ -31,12 +33,39 @@ RunFolder = Annotated[Path | None, typer.Option("--run", metavar="DIR", help="A 
 LabelNames = Annotated[
     str | None, typer.Option("--labels", metavar="A,B,C", help="Sort rows into these labels, with no examples.")
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it is already there.")]
+
+
+class Without(frozenset[str]):
+    """In `Annotated[OptionClass, Without(names)]`, the options that a command has no use for, and so doesn't offer."""
+
+
+LAUNCHER_OPTIONS = frozenset({"model_parallel_size", "deepspeed_config", "rank_timeout"})
+
+
+def refuse(names: Iterable[str], reason: str) -> None:
+    """`names` are options that were given where they could have no effect."""
+    if flags := listing(map(_spelt, sorted(names))):
+        raise FlagpromptError(f"{reason}; leave out {flags}")
+
+
+def check_timeout(options: ScoringOptions) -> None:
+    if current_launch() is None:
+        refuse(options.changed().keys() & {"rank_timeout"}, "without a launcher there are no ranks to wait for")
+
+
+def _spelt(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def with_option_groups(command: Callable[..., T]) -> Callable[..., T]:
     """Where a command takes a dataclass, give it a flag for each of the fields instead."""
     own = inspect.signature(command, eval_str=True).parameters.values()
-    groups = {parameter.name: _builder(parameter.annotation) for parameter in own if is_dataclass(parameter.annotation)}
+    kinds = {
+        one.name: get_args(one.annotation) if get_origin(one.annotation) is Annotated else (one.annotation,)
+        for one in own
+    }
+    groups = {name: _builder(*kind) for name, kind in kinds.items() if is_dataclass(kind[0])}
     flags = {name: inspect.signature(build).parameters for name, build in groups.items()}
 
     @wraps(command, updated=())
@@ -48,10 +77,12 @@ def with_option_groups(command: Callable[..., T]) -> Callable[..., T]:
     return _taking(run, [each for one in own for each in (flags[one.name].values() if one.name in groups else [one])])
 
 
-def _builder(group: Any) -> Callable[..., Any]:
+def _builder(group: Any, without: Collection[str] = ()) -> Callable[..., Any]:
     if not issubclass(group, Options):
         return with_option_groups(group)
-    flags = [_flag(spec) for spec in fields(group) if spec.metadata.get("flag") is not False]
+    flags = [
+        _flag(spec) for spec in fields(group) if spec.metadata.get("flag") is not False and spec.name not in without
+    ]
     return _taking(lambda **values: group.picked(values), flags)
 
 
@@ -67,6 +98,6 @@ def _flag(spec: Field[Any]) -> inspect.Parameter:
     if get_origin(kind) is tuple:
         kind, default = list[get_args(kind)[0]] | None, None  # type: ignore[misc]
     # A switch that is off by default needs no --no- form.
-    names = [f"--{spec.name.replace('_', '-')}"] if default is False else []
+    names = [_spelt(spec.name)] if default is False else []
     annotation = Annotated[kind, typer.Option(*names, help=spec.metadata["help"], show_default=bool(default))]
     return inspect.Parameter(spec.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

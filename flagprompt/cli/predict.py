@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import DataFile
+from flagprompt.cli.flags import DataFile, Overwrite, refuse
 from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import DoubtOptions, FileOptions, ScoringOptions
@@ -36,6 +36,7 @@ def predict(
     *,
     request: Request,
     out: OutFile = None,
+    overwrite: Overwrite = False,
     submission: Annotated[Benchmark | None, typer.Option(help="Write that leaderboard's format.")] = None,
     doubt: DoubtOptions,
 ) -> None:
@@ -44,21 +45,24 @@ def predict(
         check_destination(out, request.data)
     if submission and (doubt.abstain or (out and out.suffix.lower() != SUFFIXES[submission])):
         raise FlagpromptError(f"a {submission} submission is a {SUFFIXES[submission]} file, with a label for every row")
-    rows, predictor = request.open(FileRows.check, with_labels=False)
-    predictor.doubt = doubt
+    if not doubt.abstain and (submission or out is None or out.suffix.lower() in (".json", ".jsonl")):
+        refuse(doubt.changed(), "flags show only in a table (--out FILE.csv) or with --abstain")
+    output = request.output(out, overwrite)
+    rows, predictor = request.open(FileRows.check, with_labels=False, doubt=doubt)
     doubts: Counter[str | None] = Counter()
     results = _counting(predictor.stream(rows, eager=out is None), doubts)
     lines = submission_lines(submission, predictor.task, results) if submission else json_lines(results, doubt.abstain)
     if not is_main_rank():
         deque(results, maxlen=0)  # this rank does its share, and rank 0 writes
-    elif out is None:
+    elif output is None:
         for line in lines:
             print(line, end="", flush=True)
     else:
-        if submission:
-            write_lines(out, lines)
-        else:
-            write_predictions(out, rows.cell_names, results, doubt.abstain)
+        with output.writing() as partial:
+            if submission:
+                write_lines(partial, lines)
+            else:
+                write_predictions(partial, rows.cell_names, results, doubt.abstain)
         flagged = listing(f"{count:,} {flag!r}" for flag, count in doubts.items() if flag)
         log.info("wrote %s to %s%s", counted(len(rows), "prediction"), out, flagged and f"; flagged {flagged}")
 
@@ -79,6 +83,7 @@ def suggest(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help=".csv, .tsv or .xlsx. Default: CSV on standard output.")
     ] = None,
+    overwrite: Overwrite = False,
     files: FileOptions,
     options: ScoringOptions,
 ) -> None:
@@ -86,6 +91,7 @@ def suggest(
     if out is not None:
         check_destination(out, data, as_table=True)
     request = Request(data=data, run=run, files=files, options=options)
+    output = request.output(out, overwrite)
     rows, predictor = request.open(FileRows.check, with_labels=True)
 
     from flagprompt.predictors.suggesting import rows_to_label
@@ -96,8 +102,9 @@ def suggest(
         for example, prediction in rows_to_label(predictor, rows, count, sample, seed)
     ]
     columns = list(dict.fromkeys([column, *rows.cell_names]))
-    if out is None:
+    if output is None:
         write_separated(sys.stdout, table(columns, results), ",", "\n")
     elif is_main_rank():
-        write_predictions(out, columns, results)
+        with output.writing() as partial:
+            write_predictions(partial, columns, results)
         log.info("wrote %s to %s", counted(len(results), "row"), out)

@@ -8,15 +8,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from flagprompt.cli.flags import DataFile, LabelNames, ModelName, RunFolder, TaskName, UnlabeledFile
+from flagprompt.cli.flags import (
+    LAUNCHER_OPTIONS,
+    DataFile,
+    LabelNames,
+    ModelName,
+    RunFolder,
+    TaskName,
+    UnlabeledFile,
+    check_timeout,
+    refuse,
+)
 from flagprompt.cli.printing import label_counts
 from flagprompt.errors import FlagpromptError, located
-from flagprompt.options import DEFAULT_MODEL, AutoOptions, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.options import (
+    DEFAULT_MODEL,
+    AutoOptions,
+    DoubtOptions,
+    FileOptions,
+    PromptOptions,
+    ScoringOptions,
+    TaskOptions,
+)
 from flagprompt.tasks import Dataset, Example, Task, load_task, read_labelled
 from flagprompt.tasks.data.binding import Binding
 from flagprompt.tasks.data.infer_task import stream_for_labels
 from flagprompt.tasks.data.reading import FileRows
 from flagprompt.utils.reporting import log, printable
+from flagprompt.utils.storage import Output
 
 if TYPE_CHECKING:
     from flagprompt.predictors.base import Predictor
@@ -28,6 +47,21 @@ def named_task(name: str, shape: TaskOptions) -> Task:
     if shape.pair is not None or shape.multi_label is not None:
         raise FlagpromptError("a task says whether it is a pair or multi-label; leave out --pair and --multi-label")
     return load_task(name).described(shape.descriptions)
+
+
+def check_descriptions(task: Task, shape: TaskOptions) -> None:
+    """For a predictor that only fills blanks."""
+    if task.pvps:
+        refuse(shape.changed().keys() & {"describe"}, f"the task {task.name} has label words of its own")
+
+
+def _check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) -> None:
+    from flagprompt.predictors.stacked import StackedPredictor
+
+    if task.kind == "regression":
+        refuse(doubt.changed(), "a regression has no probabilities by which to flag a row")
+    if not (isinstance(run, StackedPredictor) and len(run.head.typical)):
+        refuse(doubt.changed().keys() & {"min_fit"}, "only an auto run from ten rows or more can flag 'fits none'")
 
 
 def read_training(path: Path, task_name: str | None, files: FileOptions, shape: TaskOptions) -> tuple[Task, Dataset]:
@@ -56,12 +90,32 @@ class Request:
     prompt: PromptOptions = PromptOptions()  # noqa: RUF009
     options: ScoringOptions
 
-    def open(self, read: Callable[[FileRows], Rows], with_labels: bool) -> tuple[Rows, Predictor]:
+    def output(self, path: Path | None, overwrite: bool) -> Output | None:
+        """The file to write, guarded against all that the command reads."""
+        if path is None:
+            refuse(["overwrite"] * overwrite, "no file is being written")
+            return None
+        models = [self.model, *self.auto.embedding_model]
+        if self.run is not None:
+            from flagprompt.predictors.runs.manifest import read_manifest
+
+            models += [stored.name for stored in read_manifest(self.run).models if stored.adapter]
+        config = self.options.deepspeed_config
+        files = [self.data, self.unlabeled, self.run, self.task_name, config if isinstance(config, Path) else None]
+        return Output(path, overwrite, [*files, *models])
+
+    def open(
+        self, read: Callable[[FileRows], Rows], with_labels: bool, doubt: DoubtOptions | None = None
+    ) -> tuple[Rows, Predictor]:
         """`read` goes through the file before any weights load, so that a fault in it costs no wait."""
+        doubt = doubt or DoubtOptions()
+        check_timeout(self.options)
         if self.labels is not None and (self.run or self.task_name):
             raise FlagpromptError("--labels takes the place of a run or a task; give only one of them")
         if self.run is not None:
             predictor = self._load_run(self.run)
+            _check_doubt(doubt, predictor.task, predictor)
+            predictor.doubt = doubt
             rows = read(FileRows.open(Binding(predictor.task, self.files, with_labels), self.data))
             return rows, self._recalibrated(predictor)
         if self.labels is not None:
@@ -72,8 +126,11 @@ class Request:
             file = FileRows.open(Binding(task, self.files, with_labels), self.data)
         else:
             raise FlagpromptError("give --run for a trained run, or --labels or --task to score with no training")
+        _check_doubt(doubt, task)
         rows = read(file)
-        return rows, self._untrained(task, rows, self._read_unlabeled(task))
+        predictor = self._untrained(task, rows, self._read_unlabeled(task))
+        predictor.doubt = doubt
+        return rows, predictor
 
     def _untrained(self, task: Task, rows: Iterable[Example], unlabeled: list[Example]) -> Predictor:
         if not task.pvps or self.auto != AutoOptions():
@@ -86,6 +143,7 @@ class Request:
 
         from flagprompt.predictors.zero_shot import zero_shot
 
+        check_descriptions(task, self.shape)
         if not self.prompt.pattern and len(task.pvps) > 1:
             log.info("averaging the task's %d patterns; --pattern 0 scores with only the first", len(task.pvps))
         return zero_shot(task, self.model or DEFAULT_MODEL, self.prompt, self.options, unlabeled)
@@ -99,7 +157,10 @@ class Request:
             )
 
         from flagprompt.predictors.runs.load import load_run
+        from flagprompt.predictors.runs.manifest import read_manifest
 
+        if read_manifest(run).is_exported:
+            refuse(self.options.changed().keys() & LAUNCHER_OPTIONS, "an exported run is scored in one process")
         predictor = load_run(run, self.options, self.prompt.max_length)
         if self.task_name is not None:
             other, own = load_task(self.task_name), predictor.task

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 import msgspec
 import typer
 
-from flagprompt.cli.flags import ModelName, TaskName
+from flagprompt.cli.flags import LAUNCHER_OPTIONS, ModelName, Overwrite, TaskName, Without
 from flagprompt.cli.requests import read_training
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import FileOptions, PromptOptions, ScoringOptions, TaskOptions
 from flagprompt.utils.reporting import counted, log, printable
-from flagprompt.utils.storage import atomic
+from flagprompt.utils.storage import Output
 
 
 def search(
@@ -23,17 +23,16 @@ def search(
     count: Annotated[int, typer.Option(min=1, help="Words for each label (petal), or verbalizers (lm-bff).")] = 10,
     unlabeled: Annotated[Path | None, typer.Option(metavar="FILE", help="Only its commonest words are tried.")] = None,
     model: ModelName = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it is there.")] = False,
+    overwrite: Overwrite = False,
     files: FileOptions,
     shape: TaskOptions,
-    prompt: PromptOptions,
-    options: ScoringOptions,
+    prompt: Annotated[PromptOptions, Without({"calibrate"})],
+    options: Annotated[ScoringOptions, Without(LAUNCHER_OPTIONS)],
 ) -> None:
     """Search for label words, and write them as a task file."""
     if out.suffix.lower() != ".toml":
         raise FlagpromptError(f"{out}: a task file's name ends in .toml")
-    if out.exists() and not overwrite:
-        raise FlagpromptError(f"{out} is already there; use another name, or --overwrite")
+    output = Output(out, overwrite, [train_file, unlabeled, task_name, model])
     task, rows = read_training(train_file, task_name, files, shape)
     texts = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
 
@@ -42,7 +41,7 @@ def search(
     found = search_label_words(
         task, rows, method=method, count=count, model=model, unlabeled=texts, prompt=prompt, options=options
     )
-    with atomic(out) as partial:
+    with output.writing() as partial:
         partial.write_bytes(msgspec.toml.encode(found))
     for label, words in found.pvps[0].verbalizer.items():
         print(printable(f"{label}: {', '.join(words)}"))

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagprompt.cli.flags import DataFile, ModelName, TaskName
+from flagprompt.cli.flags import LAUNCHER_OPTIONS, DataFile, ModelName, TaskName, Without, refuse
 from flagprompt.cli.printing import label_counts
-from flagprompt.cli.requests import named_task
+from flagprompt.cli.requests import check_descriptions, named_task
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions, TaskOptions
 from flagprompt.tasks import Dataset, Example, Task
@@ -33,7 +33,7 @@ def show(
     files: FileOptions,
     shape: TaskOptions,
     prompt: PromptOptions,
-    options: ScoringOptions,
+    options: Annotated[ScoringOptions, Without(LAUNCHER_OPTIONS | {"batch_size"})],
 ) -> None:
     """Show how a file is read; with --task or --model, also what the model sees and its own words for the blank."""
     if current_launch() is not None:
@@ -43,8 +43,14 @@ def show(
     else:
         task, why_unlabeled = named_task(task_name, shape), ""
         examples = task.read(data, files)
+    asks_model = rows and (task.pvps or (model and not why_unlabeled))
+    if asks_model:
+        check_descriptions(task, shape)
+    else:
+        given = [*["model"] * bool(model), *["describe"] * bool(shape.describe), *prompt.changed(), *options.changed()]
+        refuse(given, "show asks a model only about one row or more, given --task, or --model and a file with labels")
     _show_file(task, examples, why_unlabeled)
-    if rows and (task.pvps or (model and not why_unlabeled)):
+    if asks_model:
         _show_clozes(task, examples, rows, model or DEFAULT_MODEL, prompt, options)
         return
     for example in examples[:rows]:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import ModelName, TaskName, UnlabeledFile
+from flagprompt.cli.flags import ModelName, TaskName, UnlabeledFile, check_timeout, refuse
 from flagprompt.cli.printing import print_training
-from flagprompt.cli.requests import read_training
+from flagprompt.cli.requests import check_descriptions, read_training
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TaskOptions, TrainingOptions
 from flagprompt.tasks import sample_shots
 
@@ -31,7 +31,12 @@ def train(
     options: TrainingOptions,
 ) -> None:
     """Train a classifier, and save it as a run folder."""
+    check_timeout(options)
     task, rows = read_training(train_file, task_name, files, shape)
+    if method == "supervised":
+        refuse(shape.changed().keys() & {"describe"}, "a classification head reads no label's words")
+    elif method != "auto":
+        check_descriptions(task, shape)
     sample = [] if shots is None else sample_shots(task, rows, shots, options.seed)
     dev_rows = None if dev is None else task.read(dev, files, strict=True)
     unlabeled_rows = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)

@@ -3,12 +3,27 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
+import pandas
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from flagprompt import PVP, Example, PromptOptions, ScoringOptions, Task, export_onnx, fit, load_run, zero_shot
+from flagprompt import (
+    PVP,
+    Example,
+    FlagpromptError,
+    PromptOptions,
+    ScoringOptions,
+    Task,
+    export_onnx,
+    fit,
+    load_run,
+    zero_shot,
+)
 from flagprompt.tasks.data.infer_task import new_task
-from samples import OFFICIAL, TOPICS, as_csv, topical
+from samples import OFFICIAL, TOPICS, as_csv, sentiment, topical
 
 EXACT = ScoringOptions(precision="fp32")
 TEXTS = ["good", "", "the <mask> [MASK] </s> film", "very " * 700, "the food was not bad because it was dry"]
@@ -18,6 +33,39 @@ def assert_same(first, second):
     for own, exported in zip(first, second, strict=True):
         assert (exported.label, exported.cut, exported.doubt) == (own.label, own.cut, own.doubt)
         assert exported.probabilities == pytest.approx(own.probabilities, abs=1e-4)
+
+
+def installed_by(requirements):
+    """The names of the distributions that pip would install."""
+    found, pending = set(), [*map(Requirement, requirements)]
+    while pending:
+        each = pending.pop()
+        if (name := canonicalize_name(each.name)) not in found:
+            found.add(name)
+            extras = [{"extra": extra} for extra in ["", *each.extras]]
+            needs = map(Requirement, metadata.requires(name) or [])
+            pending += [need for need in needs if need.marker is None or any(map(need.marker.evaluate, extras))]
+    return found
+
+
+def run_with_only_its_requirements(exported, *commands):
+    """Every other library is hidden. Returns the output's lines."""
+    lines = (exported / "requirements.txt").read_text().splitlines()[1:]
+    assert all("==" in line for line in lines)
+    present = installed_by(lines) | {"flagprompt"}
+    owners = metadata.packages_distributions()
+    hidden = [module for module, names in owners.items() if present.isdisjoint(map(canonicalize_name, names))]
+    assert {"torch", "deepspeed", "pandas"} <= {*hidden}
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({hidden}))
+from flagprompt.cli import app
+for words in {[[*map(str, words), "--run", str(exported)] for words in commands]}:
+    app(words, standalone_mode=False)
+"""
+    return subprocess.run(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.splitlines()
 
 
 @pytest.mark.parametrize(
@@ -37,6 +85,22 @@ def test_a_single_token_run(tiny, tmp_path, name):
     export_onnx(predictor, tmp_path / "onnx")
     rows = [Example({"a": text, "b": "the cat"}) for text in TEXTS]
     assert_same(predictor.predict(rows), load_run(tmp_path / "onnx").predict(rows))
+    if name != "bert":  # each kind of tokenizer has its own libraries
+        (tmp_path / "rows.csv").write_text("a,b\nthe film,was good\n")
+        assert run_with_only_its_requirements(tmp_path / "onnx", ["predict", "--data", tmp_path / "rows.csv"])
+
+
+def test_an_export_leaves_a_projects_files_alone(tiny, write, tmp_path):
+    predictor = zero_shot(sentiment(), tiny("bert"), PromptOptions(calibrate=False), EXACT)
+    own = {write("requirements.txt", "flask\n"): "flask\n", write("app.py", "print()\n"): "print()\n"}
+    with pytest.raises(FlagpromptError, match="already there"):
+        export_onnx(predictor, tmp_path)
+    assert {*tmp_path.iterdir()} == own.keys()
+    for _ in range(2):
+        export_onnx(predictor, tmp_path, overwrite=True)
+    assert {path: path.read_text() for path in own} == own
+    assert "onnxruntime==" in (tmp_path / "requirements-flagprompt.txt").read_text()
+    assert len([*tmp_path.glob("model-*")]) == 1
 
 
 def test_an_auto_run_predicts_without_torch(tiny, cli, write, tmp_path):
@@ -61,11 +125,23 @@ def test_an_auto_run_predicts_without_torch(tiny, cli, write, tmp_path):
     assert "already holds a run" in cli("export", "--run", run, "--out", run, "--overwrite", fails=True).err
     assert "already exported" in cli("export", "--run", exported, "--out", tmp_path / "again", fails=True).err
 
-    missing = ["torch", "sklearn", "scipy", "deepspeed"]
-    program = f"import sys; sys.modules.update(dict.fromkeys({missing})); from flagprompt.cli import main; main()"
-    command = [sys.executable, "-c", program, "predict", "--run", exported, "--data", train]
-    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    new = pandas.DataFrame({"text": ["café cat", "one two", "wet food"]})
+    new.to_csv(tmp_path / "new.csv", index=False, encoding="cp1252")
+    new.to_json(tmp_path / "new.json", orient="records")
+    new.to_parquet(tmp_path / "new.parquet")
+    new.to_excel(tmp_path / "new.xlsx", index=False)
+    files = sorted(tmp_path.glob("new.*"))
+    *lines, evaluation = run_with_only_its_requirements(
+        exported,
+        ["predict", "--data", train],
+        *(["predict", "--data", file, "--out", f"{file}-sorted.xlsx"] for file in files),
+        ["suggest", "--data", tmp_path / "new.xlsx", "--out", tmp_path / "next.csv"],
+        ["evaluate", "--data", train, "--json", "--confusion", tmp_path / "matrix.png"],
+    )
     assert [json.loads(line)["label"] for line in lines] == [names[row.label] for row in topical(18)]
+    assert json.loads(evaluation)["metrics"]["accuracy"] == 1
+    assert [len(pandas.read_excel(f"{file}-sorted.xlsx", engine="calamine")) for file in files] == [3] * 4
+    assert len(pandas.read_csv(tmp_path / "next.csv")) == 3
 
 
 def test_other_runs_are_refused(tiny, cli, write, tmp_path):

@@ -13,6 +13,7 @@ from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.onnx.graph import check_exportable, write_graph
+from flagprompt.predictors.onnx.requirements import requirements_file, runtime_requirements
 from flagprompt.predictors.onnx.runtime import GRAPH_FILE, INPUT_FILE, GraphInput, OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
 from flagprompt.predictors.runs.save import locked, write_run
@@ -20,16 +21,17 @@ from flagprompt.predictors.scorer import Scorer
 from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import log
-from flagprompt.utils.storage import scratch_name, sweep
+from flagprompt.utils.storage import Output, scratch
 
-_REQUIREMENTS = "chardet huggingface_hub msgspec numpy onnxruntime protobuf pyarrow python-calamine rich safetensors"
-_REQUIREMENTS += " sentencepiece transformers typer xlsxwriter"
 _TRIAL_TEXTS = ("Yes.", "The second text is rather longer than the first, so that one of them is padded. " * 3)
 _EXACT = ScoringOptions(precision="fp32", device="cpu")
 
 
 def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = False) -> Predictor:
-    """Returns the exported run, which `load_run` opens too."""
+    """Write an auto or single-token run to a folder as ONNX. Returns the exported run, which `load_run` opens too.
+
+    A folder that holds anything needs `overwrite`. That replaces an earlier export, and leaves all other files alone.
+    """
     folder = Path(folder)
     for part in predictor.parts:
         if isinstance(part, OnnxScorer):
@@ -37,18 +39,27 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
         check_exportable(part.model, part.strategy)
     for module in ("onnxruntime", "onnxscript"):
         require(module, "onnx")
-    with locked(folder):
-        if (folder / MANIFEST).exists() and not (overwrite and read_manifest(folder).is_exported):
-            raise FlagpromptError(f"{folder} already holds a run; use another folder, or if it is an export, overwrite")
-        try:
-            with_states = isinstance(predictor, StackedPredictor)
-            parts = [_export_part(part, with_states, folder / scratch_name()) for part in predictor.parts]
-            exported = _rebuilt(predictor, parts)
-            write_run(exported, folder, Ranks())
-        finally:
-            sweep(folder)
-        (folder / "requirements.txt").write_text("\n".join(_REQUIREMENTS.split()) + "\n")
+    _check_holds_no_run(folder)
+    output = Output(folder, overwrite, [part.model.source.folder for part in predictor.parts], is_folder=True)
+    requirements_file(folder)
+    with locked(folder), scratch(folder) as work:
+        with_states = isinstance(predictor, StackedPredictor)
+        parts = [_export_part(part, with_states, work / str(index)) for index, part in enumerate(predictor.parts)]
+        exported, requirements = _rebuilt(predictor, parts), runtime_requirements()
+        _check_holds_no_run(folder)
+        output.check()
+        listed = requirements_file(folder)
+        write_run(exported, folder, Ranks())
+        with listed.writing() as partial:
+            partial.write_text(requirements, encoding="utf-8")
+    log.info("the libraries that it needs are listed in %s", listed.path)
     return exported
+
+
+def _check_holds_no_run(folder: Path) -> None:
+    is_finished = (folder / MANIFEST).exists()
+    if (is_finished and not read_manifest(folder).is_exported) or any(folder.glob("checkpoints/step-????????")):
+        raise FlagpromptError(f"{folder} already holds a run, which an export never replaces; use another folder")
 
 
 def _export_part(part: Scorer, with_states: bool, folder: Path) -> OnnxScorer:
