@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from msgspec import structs
 from flagprompt.cloze import Batch, probe_strategy
 from flagprompt.cloze.default_patterns import probes
 from flagprompt.cloze.filling import fill
-from flagprompt.errors import FlagpromptError
+from flagprompt.errors import FlagpromptError, listing, unknown
 from flagprompt.models import ClozeModel, Hardware
 from flagprompt.models.batching import TokenBudget
 from flagprompt.models.scoring import in_batches
@@ -24,10 +25,11 @@ from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import as_text
 from flagprompt.tasks.pattern import parse_pattern
 from flagprompt.utils.launch import current_launch
-from flagprompt.utils.reporting import progress
+from flagprompt.utils.reporting import counted, log, progress
 
 Search = Literal["petal", "lm-bff"]
 
+_OPTIONS = {"pattern", "max_length", "input_form", "precision", "device", "batch_size"}
 _COMMONEST_WORDS = 10_000
 _PETAL_CANDIDATES, _LM_BFF_CANDIDATES, _BEAM = 1000, 100, 100
 
@@ -43,23 +45,48 @@ def search_label_words(
     prompt: PromptOptions | None = None,
     options: ScoringOptions | None = None,
 ) -> Task:
-    """The task with new PVPs for each pattern: from petal one with `count` words a label, from lm-bff `count`."""
+    """Find the words with which a frozen model best tells the labels apart, at the blank of each pattern.
+
+    Args:
+        task: A single-label task.
+        train: Labelled rows, with at least one of each label.
+        method: `petal` gives one PVP with `count` words a label, and `lm-bff` gives `count` PVPs with one.
+        count: See `method`. There are fewer, with a warning, if the words run out.
+        model: A hub name or a folder.
+        unlabeled: If given, only the commonest words in these rows are tried.
+        prompt: The patterns (default: the first), `max_length` and `input_form`.
+        options: The `precision`, `device` and `batch_size`.
+
+    Returns:
+        The task, with the new PVPs in place of its own.
+    """
     prompt, options = prompt or PromptOptions(), options or ScoringOptions()
     if task.kind != "single-label" or current_launch() is not None:
         raise FlagpromptError("label words are searched for a single-label task, in one process")
-    rows = training_rows(task, train, is_rest_used=True)
+    if method not in get_args(Search):
+        raise unknown("search method", method, get_args(Search))
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+        raise FlagpromptError(f"count must be a whole number of at least 1, not {count!r}")
+    if unused := [name for name in prompt.changed() | options.changed() if name not in _OPTIONS]:
+        raise FlagpromptError(f"the search has no use for {listing('--' + name.replace('_', '-') for name in unused)}")
+    rows = training_rows(task, train, is_rest_used=bool(unlabeled))
     if len({row.label for row in rows}) < len(task.labels):
         raise FlagpromptError("the search needs a row of every label")
     truth = np.array([task.labels.index(row.label) for row in rows])
     cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, input_form=prompt.input_form)
     known = task.pvps or probes(task, cloze.tokenizer.form)
-    texts = [*unlabeled, *(row for row in train if row.label is None)]
+    # A stray blank label must not confine the search to that row's words.
+    texts = [*unlabeled, *(row for row in train if row.label is None)] if unlabeled else []
     found = []
     for pvp in [task.pvp(index) for index in prompt.pattern] or known[:1]:
         bare = PVP(pvp.pattern, list_options=False)
         words = _vocabulary(cloze, task, bare, texts)
         logs = _log_probabilities(cloze, task, bare, rows, list(words.values()), prompt, options)
         picks = [petal(logs, truth, count)] if method == "petal" else lm_bff(logs, truth, count)
+        if (reached := min(map(len, picks[0])) if method == "petal" else len(picks)) < count:
+            log.warning(
+                "the %s at this blank give only %d of the %d asked for", counted(len(words), "word"), reached, count
+            )
         spellings = list(words)
         for pick in picks:
             by_label = {

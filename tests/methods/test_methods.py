@@ -272,3 +272,83 @@ def test_the_search_writes_a_task_file(tiny, cli, write, tmp_path, method, pvps)
         result["metrics"]["accuracy"] >= min(accuracy(trained), 0.9) if method == "lm-bff" else result["examples"] == 12
     )
     assert "--overwrite" in cli(*command, fails=True).err
+
+
+@pytest.mark.parametrize(("method", "extra"), [("pet", {}), ("ipet", {"generations": 2})])
+def test_jobs_with_other_seeds_share_no_teacher(tiny, monkeypatch, method, extra):
+    def seeds_at(seed):
+        seen = []
+        monkeypatch.setattr(LocalEngine, "step", lambda self, *more: seen.append(more[-1]) or step(self, *more))
+        given = {"steps": 1, "student_steps": 1, "repetitions": 3, "seed": seed, **extra}
+        train(tiny("bert"), method, sentiment(), unlabeled=TEXTS[:4], **given)
+        return set(seen)
+
+    step = LocalEngine.step
+    first, second = seeds_at(0), seeds_at(1)
+    assert (len(first), len(second), first & second) == (3, 3, set())
+
+
+def test_ipet_keeps_the_share_of_a_label_that_is_never_predicted():
+    scores = np.array([[3.0, index / 10] for index in range(24)])
+    rows = ipet.grown(sentiment(), ROWS[:3], TEXTS, scores, 5, np.random.default_rng(0))
+    assert Counter(row.label for row in rows) == {"negative": 8, "positive": 4}
+    assert {TEXTS.index(Example(row.fields)) for row in rows if row.label == "positive"} == {20, 21, 22, 23}
+    assert len({row.digest() for row in rows}) == 12
+    for count in (1, 2, 3):  # too few rows to go round, and a probability that rounds to 0
+        rows = ipet.grown(
+            sentiment(), ROWS[:3], TEXTS[:count], np.array([[0, -1e9]] * count), 5, np.random.default_rng(0)
+        )
+        assert Counter(row.label for row in rows) == {"negative": 8, "positive": 4}
+
+
+@pytest.mark.parametrize(
+    ("method", "given", "message"),
+    [
+        ("ipet", {"teacher_share": 0.5}, "teacher_share has no effect"),
+        ("ipet", {"growth": 1.01}, "adds no row"),
+        ("pet", {"eval_interval": 1}, "eval_interval needs dev rows"),
+        ("pet", {"best_metric": "loss"}, "best_metric needs dev rows"),
+        ("pet", {"best_metric": "lost", "dev": ROWS}, "unknown best_metric"),
+        ("pet", {"drop_last": True}, "drop_last leaves nothing"),
+    ],
+)
+def test_pet_refuses_a_useless_option_before_any_teacher(tiny, no_weights, method, given, message):
+    with pytest.raises(FlagpromptError, match=message):
+        train(tiny("bert"), method, unlabeled=TEXTS[:4], **given)
+
+
+def test_a_stopped_jobs_teachers_are_deleted_only_on_overwrite(tiny, tmp_path, monkeypatch):
+    def run(**extra):
+        return train(tiny("bert"), "pet", sentiment(), unlabeled=TEXTS, student_steps=1, save_dir=tmp_path, **extra)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(pet, "softly_labelled", lambda *_: 1 / 0)
+        run()
+    for extra, message in [({}, "go on with --resume"), ({"resume": True, "seed": 1}, "other settings")]:
+        with pytest.raises(FlagpromptError, match=message):
+            run(**extra)
+    assert len(list(tmp_path.rglob("generation-*.safetensors"))) == 1
+    assert run(overwrite=True).training["kept_step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"prompt": PromptOptions(calibrate=True)}, "no use for --calibrate"),
+        ({"prompt": PromptOptions(calibrate=False)}, "no use for --calibrate"),
+        ({"options": ScoringOptions(rank_timeout=5)}, "no use for --rank-timeout"),
+        ({"options": TrainingOptions(steps=5)}, "no use for --steps"),
+        ({"method": "lmbff"}, "did you mean 'lm-bff'"),
+        ({"count": 0}, "at least 1"),
+    ],
+)
+def test_the_search_refuses_what_it_has_no_use_for(tiny, no_weights, given, message):
+    with pytest.raises(FlagpromptError, match=message):
+        label_words.search_label_words(sentiment(), ROWS, model=tiny("bert"), **given)
+
+
+def test_a_blank_label_does_not_narrow_the_search(tiny):
+    clean, with_blank = (
+        label_words.search_label_words(sentiment(), rows, model=tiny("bert")) for rows in (ROWS, [*ROWS, TEXTS[0]])
+    )
+    assert clean == with_blank

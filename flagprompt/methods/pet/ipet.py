@@ -1,8 +1,9 @@
 """iPET (Schick and Schütze, 2021): generations of PET's models, each trained on more rows labelled by the last."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,15 @@ from flagprompt.tasks import Example, Task
 
 
 def fit(job: Job) -> Predictor:
-    if len(job.pvps(job.cloze_model())) * job.settings.repetitions < 2:
+    settings = job.settings
+    models = len(job.pvps(job.cloze_model())) * settings.repetitions
+    if models < 2:
         raise FlagpromptError("in ipet the models label rows for one another; give two patterns, or --repetitions 2")
+    if models == 2 and "teacher_share" in settings.changed():
+        raise FlagpromptError("teacher_share has no effect on two models, as each has only the other to label its rows")
+    most = max(_counts(job.task, [row for row in job.train if row.label is not None]).values(), default=0)
+    if most and int(most * settings.growth ** (settings.generations - 1)) == most:
+        raise FlagpromptError(f"growth {settings.growth:g} adds no row to so small a training set; raise it")
     return distil(job, "ipet", _generations)
 
 
@@ -46,20 +54,46 @@ def grown(
 ) -> list[Example]:
     """The rows that make a training set `growth` times as large, with its labels' shares kept.
 
-    Each is drawn in proportion to the probability of its predicted label. A label with too few such rows repeats them.
+    Each is drawn in proportion to the probability of its label. A label with too few such rows repeats them.
     """
-    shares = np.exp(log_softmax(scores))
-    guesses = [task.outcomes_of(row)[best] for row, best in zip(unlabeled, shares.argmax(axis=1), strict=True)]
-    is_fixed = task.kind == "single-label"  # a choice's place in its row is no class
-    kinds = Counter(row.label if is_fixed else None for row in labelled)
+    logs, counts = log_softmax(scores), _counts(task, labelled)  # [unlabeled rows, outcomes]
+    wanted = {kind: more for kind, count in counts.items() if (more := int(count * growth) - count)}
+    if task.kind == "single-label":
+        # A label that must borrow rows takes no more than its share of them.
+        limits = [min(more, max(1, len(unlabeled) * counts[label] // len(labelled))) for label, more in wanted.items()]
+        pools = _pools(logs, dict(zip(map(task.labels.index, wanted), limits, strict=True)))
+    else:
+        pools = [list(enumerate(logs.argmax(axis=1)))] * len(wanted)
     rows = []
-    for kind, count in kinds.items():
-        fitting = np.flatnonzero([not is_fixed or guess == kind for guess in guesses])
-        if len(fitting):
-            wanted, weights = int(count * growth) - count, shares[fitting].max(axis=1)
-            drawn = generator.choice(fitting, wanted % len(fitting), replace=False, p=weights / weights.sum())
-            rows += [
-                replace(unlabeled[index], label=guesses[index])
-                for index in [*fitting] * (wanted // len(fitting)) + [*drawn]
-            ]
+    for pool, more in zip(pools, wanted.values(), strict=True):
+        weights = np.maximum(np.exp([logs[pair] for pair in pool]), np.finfo(float).tiny)
+        drawn = generator.choice(len(pool), more % len(pool), replace=False, p=weights / weights.sum())
+        for row, outcome in pool * (more // len(pool)) + [pool[place] for place in drawn]:
+            rows.append(replace(unlabeled[row], label=task.outcomes_of(unlabeled[row])[outcome]))
     return rows
+
+
+def _counts(task: Task, labelled: Sequence[Example]) -> Counter[Any]:
+    """The rows of each label. A choice's place in its row is no class, so those all count under None."""
+    return Counter(row.label if task.kind == "single-label" else None for row in labelled)
+
+
+def _pools(logs: Array, limits: Mapping[int, int]) -> list[list[tuple[int, int]]]:
+    """For each label in `limits`, the (row, label) pairs to draw from: the rows that are predicted to have it.
+
+    A label that is never predicted takes up to its limit of the rows on which it is likeliest, as in the paper's iPET
+    with no labelled rows. They leave the label that they had, unless it has no others.
+    """
+    pools: dict[int, list[int]] = defaultdict(list)
+    guesses = logs.argmax(axis=1).tolist()
+    for row, guess in enumerate(guesses):
+        pools[guess].append(row)
+    for label in sorted(limits.keys() - set(guesses)):
+        likeliest = np.argsort(-logs[:, label], kind="stable").tolist()
+        for row in likeliest:
+            owner = pools[guesses[row]]
+            if len(pools[label]) < limits[label] and len(owner) > 1 and row in owner:
+                owner.remove(row)
+                pools[label].append(row)
+        pools[label] = pools[label] or likeliest[:1]
+    return [[(row, label) for row in pools[label]] for label in limits]

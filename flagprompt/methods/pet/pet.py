@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy
-from flagprompt.errors import FlagpromptError
+from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.methods.job import Job
 from flagprompt.methods.masking import require_masked
 from flagprompt.methods.pet.losses import Distillation
 from flagprompt.methods.pet.teachers import Teachers, TeacherScores, merged
 from flagprompt.models import HeadModel, Model
-from flagprompt.options import DEFAULT_MODEL
+from flagprompt.options import DEFAULT_MODEL, TrainingOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.predictors.runs.load import load_run
@@ -20,6 +21,7 @@ from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.training import Trainer
+from flagprompt.training.schedule import Schedule
 from flagprompt.training.settings import digest
 from flagprompt.training.trainer import EarlierStages
 from flagprompt.training.workspace import open_workspace
@@ -42,6 +44,13 @@ def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores
         require_masked(model, "the language-model loss")
 
     # All that can fail does so now, and not after the first models are trained.
+    for name in ("eval_interval", "best_metric"):
+        if job.dev is None and name in job.options.changed():
+            raise FlagpromptError(f"{name} needs dev rows, on which the student is measured")
+    if job.options.best_metric not in (None, *(figures := [*task.metric_names, "loss", "last"])):
+        raise unknown("best_metric", job.options.best_metric, figures)
+    if job.options.drop_last:
+        Schedule.plan(job.options, len(unlabeled), usual_lr=0)
     pvps = job.pvps(model)
     for pvp in pvps:
         collate_strategy(task, model.tokenizer, pvp, job.prompt.max_length).encode([*labelled, *unlabeled])
@@ -56,8 +65,8 @@ def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores
             log.info("%s holds this run, finished", workspace.folder)
             return load_run(str(workspace.folder), job.options.for_scoring())
         stages = workspace.folder and workspace.folder / "checkpoints" / "teachers"
-        if stages is not None and not job.options.resume:
-            ranks.on_main(lambda: discard(stages))
+        if stages is not None:
+            ranks.on_main(lambda: _settle_earlier_teachers(stages, digest(recipe), job.options))
         repeated = [pvp for pvp in pvps for _ in range(settings.repetitions)]
         lessons = teach(Teachers(job, labelled, unlabeled, repeated, stages and stages / digest(recipe)))
 
@@ -68,6 +77,23 @@ def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores
     if stages is not None:
         ranks.on_main(lambda: discard(stages))
     return predictor
+
+
+def _settle_earlier_teachers(stages: Path, own: str, options: TrainingOptions) -> None:
+    """Those of a stopped job are used on `resume`, and deleted only on `overwrite`."""
+    recipes = {path.relative_to(stages).parts[0] for path in stages.rglob("*.safetensors")}
+    if options.overwrite:
+        if not options.resume:
+            discard(stages)
+    elif recipes - {own}:
+        raise FlagpromptError(
+            f"{options.save_dir} holds a stopped run with other settings; "
+            "use another folder, or replace it with --overwrite"
+        )
+    elif recipes and not options.resume:
+        raise FlagpromptError(
+            f"{options.save_dir} holds this training, stopped; go on with --resume, or start again with --overwrite"
+        )
 
 
 def softly_labelled(task: Task, rows: Sequence[Example], scores: Array, temperature: float) -> list[Example]:

@@ -81,10 +81,11 @@ class Teachers:
         options = self.job.options
         return replace(
             options,
-            seed=(options.seed + self.pvps[:index].count(self.pvps[index])) % 2**32,
+            seed=_seed_of(self.pvps[:index].count(self.pvps[index]), options.seed),
             save_dir=self.folder and self.folder / name,
             resume=self.folder is not None,
-            overwrite=False,
+            overwrite=self.folder is not None,  # a checkpoint there with other settings is of no use
+            eval_interval=None,
             best_metric=None,
             tensorboard=options.tensorboard and Path(options.tensorboard) / name,
         )
@@ -113,6 +114,11 @@ class Teachers:
         for row, (_, scored) in enumerate(predictor.raw_scores(rows)):
             scores[row, : len(scored.scores)] = np.maximum(scored.scores, _ABSENT)
         return scores
+
+
+def _seed_of(repetition: int, seed: int) -> int:
+    """The first model is finetune's. The others' seeds are hashed, since `seed + 1` would be the next job's."""
+    return int(np.random.SeedSequence(seed, spawn_key=[repetition]).generate_state(1)[0]) if repetition else seed
 
 
 def _keep(lesson: TeacherScores, file: Path) -> None:
