@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -32,7 +32,7 @@ class TaskEntry(Struct, kw_only=True, forbid_unknown_fields=True):
     name: str | None = None
     patterns: _Patterns | None = None
     shots: list[_Count] | None = None
-    methods: list[str] | None = None  # by name; the default is all
+    methods: Annotated[list[str], Meta(min_length=1)] | None = None  # by name; the default is all
     options: dict[str, Any] = {}
 
 
@@ -64,18 +64,40 @@ class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
         for owner in (self, *self.tasks, *self.method_entries):
             for name, value in owner.options.items():  # type: ignore[attr-defined]
                 _check_option(name, value)
+        for method in self.method_entries:
+            for name in method.options.keys() & FileOptions.names():
+                raise FlagpromptError(f"{name} says how a task's files are read; move it from {method.name} to a task")
+            if not any(method in self.methods_of(task) for task in self.tasks):
+                raise FlagpromptError(f"no task lists the method {method.name}")
 
     @property
     def method_entries(self) -> list[MethodEntry]:
         entries = [MethodEntry(method=entry) if isinstance(entry, str) else entry for entry in self.methods]
         return [msgspec.structs.replace(entry, name=entry.name or entry.method) for entry in entries]
 
+    def methods_of(self, task: TaskEntry) -> list[MethodEntry]:
+        return [entry for entry in self.method_entries if task.methods is None or entry.name in task.methods]
+
+    def shots_of(self, task: TaskEntry) -> list[int]:
+        return self.shots if task.shots is None else task.shots
+
 
 def _check_option(name: str, value: Any) -> None:
+    """Its name and its type. Its class checks the rest."""
     if name not in _OPTIONS:
         raise unknown("option", name, sorted(_OPTIONS))
-    if _OPTIONS[name] in (bool, bool | None) and not isinstance(value, bool):
-        raise FlagpromptError(f"{name} must be true or false, not {value!r}")
+    kind = _OPTIONS[name]
+    if name == "deepspeed_config":
+        kind = str | dict[str, Any]
+    elif get_origin(kind) is tuple:
+        kind = get_args(kind)[0] | kind
+    elif any(get_origin(each) is Literal for each in (kind, *get_args(kind))):
+        kind = str
+    try:
+        msgspec.convert(value, kind | None)  # None stands for the default
+    except msgspec.ValidationError as error:
+        expected = "be true or false" if kind in (bool, bool | None) else f"have its own type ({error})"
+        raise FlagpromptError(f"{name} must {expected}, not {value!r}".replace(" | null", "")) from None
 
 
 def load_experiment(source: str | Path | Mapping[str, Any]) -> tuple[Experiment, Path]:

@@ -1,7 +1,8 @@
 """Lays an experiment out as cells, each of them one fit and one evaluation."""
 
+import secrets
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -9,25 +10,27 @@ from typing import Any
 
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.experiments.definition import Experiment, MethodEntry, TaskEntry
-from flagprompt.experiments.identities import code_of, own_code, weights_of
+from flagprompt.experiments.identities import autos_models, code_of, hardware_of, own_code, weights_of
 from flagprompt.experiments.splits import Splits, TaskData
+from flagprompt.experiments.uses import Uses, check_all_used, uses_of
 from flagprompt.methods import Method
-from flagprompt.methods.catalog import METHODS, check_options, traits_of
-from flagprompt.options import DEFAULT_MODEL, AutoOptions, FileOptions, MethodOptions, PromptOptions, TrainingOptions
+from flagprompt.options import DEFAULT_MODEL, AutoOptions, MethodOptions, PromptOptions, TrainingOptions
+from flagprompt.parallel.config import Config
 from flagprompt.tasks import Task
-from flagprompt.training.settings import digest, rows_digest
+from flagprompt.training.settings import digest
+from flagprompt.utils.reporting import log
 
 
 @dataclass(frozen=True)
 class Cell:
     names: dict[str, Any]  # its task, model, method, pattern, shots and seed, as the reports have them
-    key: str  # changes with anything that could change the result
-    task: Task
+    key: str  # changes with anything that could change the result, and is new each time if that can't be known
     model: str | None
     method: str | Method
     splits: Splits
     options: dict[str, Any]
-    majority: dict[str, float]
+    uses: Uses
+    keyed_models: list[str]  # a user's method may load others
 
     def groups(self, **more: Any) -> dict[str, Any]:
         """The options, as `fit` takes them."""
@@ -35,112 +38,117 @@ class Cell:
         return {name: kind.picked(self.options | more) for name, kind in kinds.items()}  # type: ignore[attr-defined]
 
 
-def lay_out(experiment: Experiment, folder: Path, own_methods: Mapping[str, Method]) -> list[Cell]:
-    """Every file is read and every option checked here, before anything is trained."""
-    grid = _Grid(experiment, folder, own_methods)
-    cells = [cell for entry in experiment.tasks for cell in grid.cells(entry)]
-    if len({tuple(cell.names.values()) for cell in cells}) < len(cells):
-        raise FlagpromptError("two cells are alike; list each value once, and give a repeated task a name of its own")
-    return cells
+class Grid:
+    """Making one reads every file and checks every option, before anything is trained."""
 
-
-class _Grid:
     def __init__(self, experiment: Experiment, folder: Path, own_methods: Mapping[str, Method]) -> None:
         self._experiment, self._folder, self._own_methods = experiment, folder, own_methods
-        self._weights_of = cache(weights_of)
+        self._weights_of, self._code_of = cache(weights_of), cache(self._method_code)
+        self.inputs: list[Path] = []
+        self.cells: list[Cell] = []
+        for entry in experiment.tasks:
+            data = TaskData(experiment, entry, folder)
+            self.inputs += data.paths
+            cells = list(self._cells(entry, data))
+            with located(data.name):
+                check_all_used(entry, (cell.uses for cell in cells))
+            self.cells += cells
+        check_all_used(experiment, (cell.uses for cell in self.cells))
+        if len({tuple(cell.names.values()) for cell in self.cells}) < len(self.cells):
+            raise FlagpromptError(
+                "two cells are alike; list each value once, and give a repeated task a name of its own"
+            )
 
-    def cells(self, entry: TaskEntry) -> Iterator[Cell]:
-        data = TaskData(self._experiment, entry, self._folder)
+    def _cells(self, entry: TaskEntry, data: TaskData) -> Iterator[Cell]:
         splits_for = cache(data.splits)
         models: list[str | None] = [*self._experiment.models] or [None]
-        for model, method in product(models, self._experiment.method_entries):
-            if entry.methods is None or method.name in entry.methods:
-                with located(f"{data.name}, {method.name}"):
-                    options = self._options(data.task, entry, method)
-                    for patterns, (shots, seed) in product(
-                        self._patterns(data.task, entry, method), self._samples(entry, method, options)
-                    ):
-                        splits = self._needed(splits_for(shots or None, seed), method, options, shots)
-                        yield self._cell(
-                            data, model, method, options | {"pattern": patterns, "seed": seed}, shots, splits
-                        )
+        for model, method in product(models, self._experiment.methods_of(entry)):
+            with located(f"{data.name}, {method.name}"):
+                task, cells = data.task(self._experiment.seeds[0]), []
+                uses = uses_of(self._experiment, entry, task, method, method.method in self._own_methods)
+                for shots, seed in self._samples(entry, data, uses):
+                    splits = splits_for(shots, seed)
+                    splits = splits if uses.unlabeled else replace(splits, unlabeled=[])
+                    for place, patterns in enumerate(self._patterns(splits.task, entry, uses)):
+                        options = self._with_paths(uses.options) | {"pattern": patterns, "seed": seed}
+                        cells.append((place, self._cell(data.name, model, method, uses, options, shots, splits)))
+            yield from (cell for _, cell in sorted(cells, key=lambda pair: pair[0]))
 
-    def _options(self, task: Task, entry: TaskEntry, method: MethodEntry) -> dict[str, Any]:
-        """A method takes what it can use of the shared options, and all of its own."""
-        shared = {
-            name: value
-            for name, value in (self._experiment.options | entry.options).items()
-            if name not in FileOptions.names()
-        }
-        if method.method in self._own_methods:
-            return shared | method.options
-        check_options(method.method, task, method.options)
-        return {
-            name: value for name, value in shared.items() if name in METHODS[method.method].options
-        } | method.options
+    def _samples(self, entry: TaskEntry, data: TaskData, uses: Uses) -> list[tuple[int | None, int]]:
+        """Shots and seeds. No shots stands for the whole file, and 0 for no rows."""
+        seeds = self._experiment.seeds
+        if not uses.train:
+            return [(0, seed) for seed in (seeds if data.differs_by_seed_untrained(uses.unlabeled) else seeds[:1])]
+        shots: list[int | None] = [*self._experiment.shots_of(entry)]
+        return list(product(shots or [None], seeds))
 
-    def _patterns(self, task: Task, entry: TaskEntry, method: MethodEntry) -> list[tuple[int, ...]]:
+    def _patterns(self, task: Task, entry: TaskEntry, uses: Uses) -> list[tuple[int, ...]]:
         listed = entry.patterns or self._experiment.patterns or []
         indices = tuple(range(len(task.pvps)) if listed == "all" else listed)
         for index in indices:
             task.pvp(index)
-        way = "one" if method.method in self._own_methods else traits_of(method.method).patterns
-        if way == "one":
+        if uses.patterns == "one":
             return [(index,) for index in indices or [0]]
-        return [indices if way == "together" else ()]
+        return [indices if uses.patterns == "together" else ()]
 
-    def _samples(self, entry: TaskEntry, method: MethodEntry, options: dict[str, Any]) -> list[tuple[int | None, int]]:
-        """Shots and seeds. No shots stands for the whole file, and 0 for no rows."""
-        if method.method == "zero-shot" and not options.get("demonstrations"):
-            return [(0, self._experiment.seeds[0])]
-        if entry.train is None:
-            raise FlagpromptError("this method needs the task's train file")
-        shots: list[int | None] = [*(self._experiment.shots if entry.shots is None else entry.shots)]
-        return list(product(shots or [None], self._experiment.seeds))
+    def _with_paths(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options, with their paths started from the experiment file's folder."""
+        found: dict[str, Any] = {}
+        if isinstance(config := options.get("deepspeed_config"), str):
+            found["deepspeed_config"] = self._folder / config
+            self.inputs.append(self._folder / config)
+        if encoders := AutoOptions.picked(options).embedding_model:
+            found["embedding_model"] = tuple(map(self._model_path, encoders))
+        return options | found
 
-    def _needed(self, splits: Splits, method: MethodEntry, options: dict[str, Any], shots: int | None) -> Splits:
-        use = "may learn" if method.method in self._own_methods else traits_of(method.method).unlabeled
-        reads_unlabeled = options.get("calibrate") or use in ("may learn", "needs")
-        if use == "needs" and not splits.unlabeled:
-            raise FlagpromptError("this method needs the task's unlabeled file")
-        train, dev = ([], None) if shots == 0 else (splits.train, splits.dev)
-        return Splits(train, dev, splits.unlabeled if reads_unlabeled else [], splits.evaluation)
+    def _model_path(self, name: str) -> str:
+        return str(self._folder / name) if (self._folder / name).is_dir() else name
 
     def _cell(
         self,
-        data: TaskData,
-        name: str | None,
+        task_name: str,
+        model_name: str | None,
         entry: MethodEntry,
+        uses: Uses,
         options: dict[str, Any],
         shots: int | None,
         splits: Splits,
     ) -> Cell:
-        model = str(self._folder / name) if name and (self._folder / name).is_dir() else name
         method = self._own_methods.get(entry.method, entry.method)
-        models = [model or DEFAULT_MODEL] if model or method != "auto" else []
-        encoders = AutoOptions.picked(options).embedding_model
-        config = options.get("deepspeed_config")
-        if isinstance(config, str):
-            options = options | {"deepspeed_config": self._folder / config}
-            config = (self._folder / config).read_text(encoding="utf-8")
-        key = digest(
-            [
-                own_code(),
-                method if isinstance(method, str) else code_of(method),
-                [self._weights_of(each) or each for each in (*models, *encoders)],
-                data.task,
-                sorted((options | {"deepspeed_config": config}).items()),
-                [rows_digest(rows or []) for rows in vars(splits).values()],
-            ]
-        )
+        model = model_name and self._model_path(model_name)
         names = {
-            "task": data.name,
-            "model": name or ("its own" if method == "auto" else DEFAULT_MODEL),
+            "task": task_name,
+            "model": model_name or ("its own" if method == "auto" else DEFAULT_MODEL),
             "method": entry.name,
             "pattern": "+".join(map(str, options["pattern"])) or None,
             "shots": shots,
             "seed": options["seed"],
         }
-        cell = Cell(names, key, data.task, model, method, splits, options, data.majority(splits.evaluation))
+        named = [model or DEFAULT_MODEL] if model or method != "auto" else []
+        named += options.get("embedding_model") or []
+        key = self._key(entry.method, named, options, splits)
+        cell = Cell(names, key, model, method, splits, options, uses, named or autos_models())
         cell.groups()  # raises if an option is out of range
         return cell
+
+    def _key(self, method: str, models: list[str], options: dict[str, Any], splits: Splits) -> str:
+        config = Config.load(options.get("deepspeed_config")).values
+        needed = [self._code_of(method), hardware_of(TrainingOptions.picked(options)), *map(self._weights_of, models)]
+        if None in needed:
+            return secrets.token_hex(8)
+        # One of auto's own that can't be found can't be used either.
+        optional = [] if models else [*map(self._weights_of, autos_models())]
+        rows = [
+            [(dict(row.fields), row.label, row.choices, row.group) for row in each or []]
+            for each in (splits.train, splits.dev, splits.unlabeled, splits.evaluation)
+        ]
+        # An encoder's name decides its prefix.
+        names = [Path(name).name for name in models] if method == "auto" else []
+        settled = sorted((options | {"deepspeed_config": config, "embedding_model": names}).items())
+        return digest([own_code(), needed, optional, splits.task, settled, rows])
+
+    def _method_code(self, name: str) -> str | None:
+        code = code_of(self._own_methods[name]) if name in self._own_methods else name
+        if code is None:
+            log.info("the method %s holds something that can't be compared, so its cells run every time", name)
+        return code

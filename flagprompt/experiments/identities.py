@@ -1,57 +1,85 @@
-"""Tells whether a method's code or a model's weights have changed since a result was stored."""
+"""Hashes of what decides a cell's result, beside its rows and options. None stands for what can't be known."""
 
 import inspect
-import marshal
-import re
+import platform
 from contextlib import suppress
 from functools import cache, partial
-from hashlib import sha256
-from importlib.metadata import version
+from hashlib import file_digest, sha256
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import flagprompt
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.loading import fingerprint
+from flagprompt.methods import Method
+from flagprompt.methods.auto import candidates
+from flagprompt.models import Hardware
+from flagprompt.options import ScoringOptions
+from flagprompt.training.settings import digest
 from flagprompt.utils.hub import fetch
+from flagprompt.utils.identity import identity
+from flagprompt.utils.launch import current_launch
+
+_LIBRARIES = "deepspeed numpy peft py3langid scikit-learn scipy sentencepiece tokenizers torch transformers"
 
 
 @cache
 def own_code() -> str:
-    """Of this package, less its commands and reports, and of the libraries that do its arithmetic."""
+    """Of this package, less its commands and reports, and of the Python and the libraries under it."""
     root = Path(flagprompt.__file__).parent
     files = sorted(
         path for path in root.rglob("*.py") if path.parent.name != "cli" and path.stem not in ("reports", "plots")
     )
-    libraries = " ".join(version(name) for name in ("torch", "transformers", "peft"))
-    return sha256(b"".join([libraries.encode(), *(path.read_bytes() for path in files)])).hexdigest()[:16]
+    return digest([platform.python_version(), [*map(_version, _LIBRARIES.split())], [*map(_file_hash, files)]])
 
 
-def code_of(method: Any) -> list[str]:
-    """The whole file that defines a function, since a loss is often a class beside it, and the values bound to it."""
-    if isinstance(method, partial):
-        return [*code_of(method.func), _described([method.args, method.keywords])]
-    function = method if inspect.isfunction(method) else type(method).__call__
-    parts = [function.__qualname__, _described(getattr(method, "__dict__", {})), _described(function.__defaults__)]
-    parts += [_described(cell.cell_contents) for cell in function.__closure__ or ()]
-    with suppress(OSError):
-        return [*parts, Path(function.__code__.co_filename).read_text(encoding="utf-8")]
-    # Code typed into a notebook has no file, so the classes and functions that it names stand in.
-    named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    members = [function, *named, *(member for each in named if inspect.isclass(each) for member in vars(each).values())]
-    return parts + [
-        marshal.dumps(each.__code__, 2).hex() if inspect.isfunction(each) else _described(each) for each in members
-    ]
-
-
-def _described(value: Any) -> str:
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+def code_of(method: Method) -> str | None:
+    """A user's method with all that it names, and its file, whose other lines may change how the libraries work."""
+    function: Any = method.func if isinstance(method, partial) else method
+    source = None
+    with suppress(OSError, TypeError):  # code typed into a prompt has no file
+        source = sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()
+    return (known := identity(method)) and digest([known, source])
 
 
 def weights_of(name: str) -> str | None:
-    """The hub's revision or a folder's fingerprint, with no download of weights. None if it can't be found."""
+    """The hub's revision, with no download of weights, or a hash of all of a folder's files."""
     try:
         source = fetch(name, weights=False)
-        return source.revision or fingerprint(source.folder)
+        if source.revision:
+            return source.revision
+        files = sorted(path.relative_to(source.folder) for path in source.folder.rglob("*") if path.is_file())
+        shown = [file for file in files if not any(part.startswith(".") for part in file.parts)]
+        return digest([(file.as_posix(), _file_hash(source.folder / file)) for file in shown])
     except (FlagpromptError, OSError):
         return None
+
+
+def autos_models() -> list[str]:
+    """Those among which auto picks when none is named."""
+    return [candidates.LANGUAGE_MODEL, candidates.ENCODER, candidates.SMALL_ENCODER, candidates.MULTILINGUAL_ENCODER]
+
+
+def hardware_of(options: ScoringOptions) -> str | None:
+    """What the options come to here: the kind of device, the precision and the number of ranks."""
+    try:
+        hardware = Hardware.choose(options)
+    except FlagpromptError:  # a dry run may be made away from the machines that are meant
+        return None
+    device, launch = hardware.device, current_launch()
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} {platform.machine()}"
+    return f"{launch.size if launch else 1} x {kind}, {hardware.precision}"
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()

@@ -1,28 +1,34 @@
 """An experiment's results as JSON, CSV and a Markdown table."""
 
+import io
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from flagprompt.tasks.data.predictions import write_separated
-from flagprompt.utils.storage import atomic
+from flagprompt.utils.reporting import printable
 
 Result = dict[str, Any]  # one cell's
 
 _NESTED = {"metrics": "", "training_metrics": "training_", "majority": "majority_"}
+# What could open markup or mathematics, or make an address a link. An underscore inside a word can't.
+_MARKUP = re.compile(r"[\\`*\[\]<>&|$~@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|\.(?=\w*[^\W\d])|(?<=www)\.|/(?=/)")
 
 
-def write_reports(results: Sequence[Result], out: Path) -> None:
+def tables(results: Sequence[Result]) -> dict[str, bytes]:
+    """Each file's content, by its name."""
     flat = [_flattened(result) for result in results]
     columns = list(dict.fromkeys(name for row in flat for name in row))
-    with atomic(out / "results.csv") as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
-        write_separated(file, [columns, *([row.get(name) for name in columns] for row in flat)], ",")
-    for name, text in (("results.json", json.dumps(results, indent=2) + "\n"), ("results.md", markdown(results))):
-        with atomic(out / name) as partial:
-            partial.write_text(text, encoding="utf-8")
+    separated = io.StringIO(newline="")
+    write_separated(separated, [columns, *([row.get(name) for name in columns] for row in flat)], ",")
+    return {
+        "results.csv": separated.getvalue().encode("utf-8-sig"),
+        "results.json": (json.dumps(results, indent=2) + "\n").encode(),
+        "results.md": markdown(results).encode(),
+    }
 
 
 def grouped(results: Iterable[Result], *names: str) -> dict[tuple[Any, ...], list[Result]]:
@@ -56,7 +62,7 @@ def markdown(results: Sequence[Result]) -> str:
         )
     lines = ["| " + " | ".join(_literal(cell) for cell in row) + " |" for row in rows]
     failures = grouped((result for result in results if result["error"]), "task", "method", "error")
-    lines += [""] * bool(failures) + [_literal("- {}, {} failed: {}".format(*key)) for key in failures]
+    lines += [""] * bool(failures) + [_literal("- On {}, {} failed: {}".format(*key)) for key in failures]
     return "\n".join(lines) + "\n"
 
 
@@ -65,7 +71,7 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def _literal(text: str) -> str:
-    return " ".join(text.split()).replace("|", r"\|").replace("<", r"\<")
+    return _MARKUP.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def _flattened(result: Result) -> Result:

@@ -1,20 +1,21 @@
 """Runs an experiment's cells, one after the other. Each result is stored as it comes, so a rerun goes on from there."""
 
-import json
 import re
 import time
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from flagprompt.errors import FlagpromptError, first_line
 from flagprompt.experiments.definition import load_experiment
-from flagprompt.experiments.grid import Cell, lay_out
-from flagprompt.experiments.plots import draw_plots
-from flagprompt.experiments.reports import Result, write_reports
+from flagprompt.experiments.folder import ExperimentFolder
+from flagprompt.experiments.grid import Cell, Grid
+from flagprompt.experiments.identities import weights_of
+from flagprompt.experiments.plots import plots
+from flagprompt.experiments.reports import Result, tables
 from flagprompt.methods import Method, fit
-from flagprompt.methods.catalog import METHODS
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.runs.manifest import MANIFEST
@@ -22,7 +23,9 @@ from flagprompt.predictors.runs.save import locked
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.memory import release
 from flagprompt.utils.reporting import log
-from flagprompt.utils.storage import atomic, discard, sweep
+from flagprompt.utils.storage import discard
+
+_CHECKPOINT_OPTIONS = {"save_interval", "keep_checkpoints"}
 
 
 def run_experiment(
@@ -32,44 +35,80 @@ def run_experiment(
     methods: Mapping[str, Method] | None = None,
     dry_run: bool = False,
     keep_weights: bool = False,
+    overwrite: bool = False,
 ) -> list[Result]:
-    """`source` is an experiment file, or what one would hold. It may name `methods` of your own."""
-    experiment, folder = load_experiment(source)
-    cells, out = lay_out(experiment, folder, methods or {}), Path(out)
+    """Fit and evaluate each cell of a grid, unless `out` already holds its result.
+
+    Args:
+        source: An experiment file, or a mapping of what one would hold.
+        out: The folder for the results and the reports.
+        methods: Functions of your own, from a `Job` to a predictor, by the names that the experiment gives them.
+        dry_run: Check everything, and only list the cells.
+        keep_weights: Keep each cell's run folder. A finished cell that has none runs again.
+        overwrite: Replace files in `out` that have a report's name, but that this experiment didn't write.
+
+    Returns:
+        For each cell, its names, `status`, `metrics` and `error`, as in results.json.
+
+    Raises:
+        FlagpromptError: A file or a setting is at fault, or something in `out` would be lost. A failed cell raises
+            nothing.
+    """
+    experiment, base = load_experiment(source)
+    grid = Grid(experiment, base, methods or {})
+    inputs = {*grid.inputs, *([] if isinstance(source, Mapping) else [Path(source)])}
+    folder = ExperimentFolder(Path(out), overwrite, list(inputs))
 
     def known() -> list[Result]:
-        return [_stored(cell, out, keep_weights) or _described(cell, status="to run") for cell in cells]
+        results = _known(grid.cells, folder, keep_weights)
+        folder.check(results)
+        return results
 
     if dry_run:
         return known()
     ranks = Ranks.join(ScoringOptions.picked(experiment.options))
-    with ranks.main_holds(lambda: locked(out)):
-        for name in ("cells", "runs"):
-            ranks.on_main(partial(sweep, out / name))
-        results = ranks.on_main(known)
+    results = ranks.on_main(known)
+    with ranks.main_holds(lambda: locked(folder.path)):
+        ranks.on_main(folder.open)
         try:
-            for number, cell in enumerate(cells):
+            for number, cell in enumerate(grid.cells):
                 if results[number]["status"] != "done":
-                    log.info("cell %d of %d: %s", number + 1, len(cells), _title(cell))
-                    results[number] = _run(cell, out, ranks, keep_weights, experiment.tensorboard)
+                    log.info("cell %d of %d: %s", number + 1, len(results), _title(cell))
+                    agreed = replace(cell, key=results[number]["key"])  # the ranks' own keys may differ
+                    results[number] = _run(agreed, folder, ranks, keep_weights, experiment.tensorboard)
         finally:  # so that no report from before is left standing
             if ranks.is_main:
-                write_reports(results, out)
-                draw_plots(results, out)
+                folder.write_reports(tables(results) | plots(results))
     return results
 
 
-def _run(cell: Cell, out: Path, ranks: Ranks, keep_weights: bool, tensorboard: bool) -> Result:
-    run, splits, start = out / "runs" / cell.key, cell.splits, time.perf_counter()
-    takes = METHODS[cell.method].options if isinstance(cell.method, str) else {"resume", "tensorboard"}
+def _known(cells: list[Cell], folder: ExperimentFolder, needs_weights: bool) -> list[Result]:
+    """Each cell's stored result, or a note that it is still to run."""
+    weights_now, results = cache(weights_of), []
+    for cell in cells:
+        stored = folder.stored(cell.key) or {}
+        others = stored.pop("other_models", {})
+        is_valid = (
+            stored.get("key") == cell.key
+            and all(weights is not None and weights == weights_now(name) for name, weights in others.items())
+            and (not needs_weights or (folder.run(cell.key) / MANIFEST).exists())
+        )
+        results.append(stored | cell.names if is_valid else _described(cell, status="to run"))
+    return results
+
+
+def _run(cell: Cell, folder: ExperimentFolder, ranks: Ranks, keep_weights: bool, tensorboard: bool) -> Result:
+    run, splits, start = folder.run(cell.key), cell.splits, time.perf_counter()
+    keep_weights = keep_weights or ranks.on_main((run / MANIFEST).exists)  # as an earlier call was told to
     more: dict[str, Any] = {}
-    if keep_weights or current_launch() is not None:
-        more = {"save_dir": run, "resume": "resume" in takes}
-    if tensorboard and "tensorboard" in takes:
-        more["tensorboard"] = out / "tensorboard" / re.sub(r"[^\w.+-]+", "-", f"{_title(cell)} {cell.key[:6]}")
+    if keep_weights or current_launch() is not None or cell.options.keys() & _CHECKPOINT_OPTIONS:
+        more = {"save_dir": run, "resume": "resume" in cell.uses.takes, "overwrite": True}
+    if tensorboard and "tensorboard" in cell.uses.takes:
+        more["tensorboard"] = folder.path / "tensorboard" / re.sub(r"[^\w.+-]+", "-", f"{_title(cell)} {cell.key[:6]}")
     try:
         given: dict[str, Any] = cell.groups(**more) | {"dev": splits.dev, "unlabeled": splits.unlabeled}
-        predictor = fit(cell.task, splits.train, method=cell.method, model=cell.model, **given)
+        predictor = fit(splits.task, splits.train, method=cell.method, model=cell.model, **given)
+        others = {part.model.source.name for part in predictor.parts}.difference(cell.keyed_models)
         labelled = [row for row in splits.train if row.label is not None]
         result = _described(
             cell,
@@ -86,30 +125,22 @@ def _run(cell: Cell, out: Path, ranks: Ranks, keep_weights: bool, tensorboard: b
         return _described(cell, status="failed", error=cause)
     else:
         del predictor
-        ranks.on_main(lambda: _store(cell, result, out, keep_weights))
+        ranks.on_main(lambda: _store(result, others, folder, keep_weights))
         return result
     finally:
         release()
 
 
-def _store(cell: Cell, result: Result, out: Path, keep_weights: bool) -> None:
-    with atomic(out / "cells" / f"{cell.key}.json") as path:
-        path.write_text(json.dumps(result), encoding="utf-8")
+def _store(result: Result, other_models: set[str], folder: ExperimentFolder, keep_weights: bool) -> None:
+    folder.store(result["key"], result | {"other_models": {name: weights_of(name) for name in other_models}})
     if not keep_weights:
-        discard(out / "runs" / cell.key)
-
-
-def _stored(cell: Cell, out: Path, needs_weights: bool) -> Result | None:
-    file = out / "cells" / f"{cell.key}.json"
-    if not file.exists() or (needs_weights and not (out / "runs" / cell.key / MANIFEST).exists()):
-        return None
-    return json.loads(file.read_bytes()) | cell.names
+        discard(folder.run(result["key"]))
 
 
 def _described(cell: Cell, **outcome: Any) -> Result:
     sizes = {"training_rows": len(cell.splits.train), "evaluation_rows": len(cell.splits.evaluation)}
     empty: Result = {"metrics": {}, "training_metrics": {}, "seconds": None, "error": None}
-    return cell.names | sizes | empty | {"majority": cell.majority, "key": cell.key} | outcome
+    return cell.names | sizes | empty | {"majority": cell.splits.majority, "key": cell.key} | outcome
 
 
 def _title(cell: Cell) -> str:

@@ -1,12 +1,16 @@
-"""A task's rows in an experiment. Whatever is evaluated on is kept out of all the rest."""
+"""A task's rows in an experiment. Evaluation rows are kept out of all the rest, and dev rows out of training."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
+
+from msgspec import structs
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.experiments.definition import Experiment, TaskEntry
@@ -20,49 +24,100 @@ from flagprompt.utils.reporting import counted, log
 
 @dataclass(frozen=True)
 class Splits:
+    task: Task
     train: list[Example]
     dev: list[Example] | None
     unlabeled: list[Example]
     evaluation: list[Example]
 
+    @property
+    def majority(self) -> dict[str, float]:
+        """The metrics of always giving the evaluation rows' commonest label."""
+        if not self.task.labels:
+            return {}
+        [(label, _)] = Counter(row.label for row in self.evaluation).most_common(1)
+        return compute_metrics(self.task, [label] * len(self.evaluation), self.evaluation)
+
+
+class _Sources(NamedTuple):
+    """A task's files at one seed."""
+
+    task: Path | str
+    evaluation: Path
+    train: Path | None
+    dev: Path | None
+    unlabeled: Path | None
+
 
 class TaskData:
     def __init__(self, experiment: Experiment, entry: TaskEntry, folder: Path) -> None:
         self._experiment, self._entry, self._folder = experiment, entry, folder
-        self.task: Task = load_task(self._path(entry.task, 0) if entry.task.lower().endswith(".toml") else entry.task)
-        self.name = entry.name or self.task.name
         self._files = FileOptions.picked(experiment.options | entry.options)
-        self._read: dict[tuple[Path, str], list[Example]] = {}
+        # Seeds often share their files.
+        self._load_task, self._read, self._whole = cache(load_task), cache(self._read_file), cache(self._whole_files)
+        tasks = [self.task(seed) for seed in experiment.seeds]
+        self.name = entry.name or (tasks[0].name if len({task.name for task in tasks}) == 1 else Path(entry.task).stem)
+        if len({(task.kind, task.metric_names) for task in tasks}) > 1:
+            raise FlagpromptError(
+                f"{entry.task}: the seeds' tasks differ in kind or metrics, so they can't be averaged"
+            )
+
+    def task(self, seed: int) -> Task:
+        return self._load_task(self._sources(seed).task)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for seed in self._experiment.seeds for path in self._sources(seed) if isinstance(path, Path)]
 
     def splits(self, shots: int | None, seed: int) -> Splits:
-        experiment, entry, task = self._experiment, self._entry, self.task
-        whole = self._rows(entry.evaluation, seed, "evaluation")
-        held_out = {row.digest() for row in whole}
-        pool, dev, unlabeled = (
-            self._rows(getattr(entry, role), seed, role, held_out) for role in ("train", "dev", "unlabeled")
-        )
-        train = pool if shots is None else sample_shots(task, pool, shots, seed)
-        if experiment.dev_from_train and entry.dev is None and shots is not None:
-            taken = {row.digest() for row in train}
-            dev = sample_shots(task, [row for row in pool if row.digest() not in taken], shots, seed)
+        """No shots stands for the whole training file, and 0 for none of it."""
+        experiment, sources = self._experiment, self._sources(seed)
+        if shots == 0:
+            for path in filter(None, (sources.train, sources.dev)):
+                self._read(sources.task, path, "train")  # it must still be readable
+            sources = sources._replace(train=None, dev=None)
+        whole = self._whole(sources)
+        task, train, dev, unlabeled = whole.task, whole.train, whole.dev, whole.unlabeled
+        if shots:
+            train = sample_shots(task, whole.train, shots, seed)
+        if dev is not None:
+            dev = _without(dev, train, sources.dev, "trained on")
+        elif shots and experiment.dev_from_train:
+            dev = sample_shots(task, _apart(whole.train, train), shots, seed)
+            if not dev:
+                raise FlagpromptError(f"{sources.train} has no rows left for dev_from_train after {shots} shots")
+        unlabeled = _without(unlabeled, dev or [], sources.unlabeled, "dev rows")
         unlabeled = sample_rows(unlabeled, experiment.most_unlabeled_rows or len(unlabeled))
-        return Splits(train, dev or None, unlabeled, _whole_groups(whole, experiment.most_evaluation_rows))
+        return Splits(task, train, dev, unlabeled, _whole_groups(whole.evaluation, experiment.most_evaluation_rows))
 
-    def majority(self, rows: Sequence[Example]) -> dict[str, float]:
-        """The metrics of always giving the commonest label of these rows."""
-        if not self.task.labels:
-            return {}
-        [(label, _)] = Counter(row.label for row in rows).most_common(1)
-        return compute_metrics(self.task, [label] * len(rows), rows)
+    def _whole_files(self, sources: _Sources) -> Splits:
+        evaluation = labelled_rows(self._read(sources.task, sources.evaluation, "evaluation"))
 
-    def _rows(self, name: str | None, seed: int, role: str, held_out: set[int] | None = None) -> list[Example]:
-        if name is None:
-            return []
-        path = self._path(name, seed)
-        if (path, role) not in self._read:
-            rows = self.task.read(path, self._files, strict=role == "evaluation", with_labels=role != "unlabeled")
-            self._read[path, role] = labelled_rows(rows) if held_out is None else _without(rows, held_out, path)
-        return self._read[path, role]
+        def rest(path: Path | None, role: str) -> list[Example]:
+            return _without(self._read(sources.task, path, role), evaluation, path, "evaluated on") if path else []
+
+        train, dev = rest(sources.train, "train"), rest(sources.dev, "train")
+        # Where the dev file holds all of the training file, it is dev that gives way, once the shots are drawn.
+        if dev and _apart(train, dev):
+            train = _without(train, dev, sources.train, "dev rows")
+        task = _without_demonstrations_of(self._load_task(sources.task), [*evaluation, *dev])
+        return Splits(task, train, dev or None, rest(sources.unlabeled, "unlabeled"), evaluation)
+
+    def _read_file(self, task: Path | str, path: Path, role: str) -> list[Example]:
+        rows = self._load_task(task).read(
+            path, self._files, strict=role == "evaluation", with_labels=role != "unlabeled"
+        )
+        if not rows:
+            raise FlagpromptError(f"{path} has no rows")
+        return rows
+
+    def _sources(self, seed: int) -> _Sources:
+        entry = self._entry
+        task = self._path(entry.task, seed) if entry.task.lower().endswith(".toml") else entry.task
+        others = (
+            None if name is None else self._path(name, seed) for name in (entry.train, entry.dev, entry.unlabeled)
+        )
+        return _Sources(task, self._path(entry.evaluation, seed), *others)
 
     def _path(self, name: str, seed: int) -> Path:
         name = os.path.expandvars(name).replace("{seed}", str(seed))
@@ -70,16 +125,53 @@ class TaskData:
             raise FlagpromptError(f"{name}: the environment variable {unset[1]} is not set")
         return Path(name) if hub_split(name) else self._folder / Path(name).expanduser()
 
+    def differs_by_seed_untrained(self, reads_unlabeled: bool) -> bool:
+        """Whether the seeds have different files, even for a method that reads no labelled rows."""
+        sources = map(self._sources, self._experiment.seeds)
+        return len({(each.task, each.evaluation, reads_unlabeled and each.unlabeled) for each in sources}) > 1
 
-def _without(rows: Sequence[Example], held_out: set[int], path: Path) -> list[Example]:
-    kept = [row for row in rows if row.digest() not in held_out]
-    if not kept:
-        raise FlagpromptError(
-            f"{path} has only rows that are evaluated on, and nothing may be learnt or picked on those"
-        )
+
+def _apart(rows: Sequence[Example], held_out: Sequence[Example]) -> list[Example]:
+    """The rows that aren't held out, even in other case or spacing, and that share no group with one that is."""
+    if not held_out:
+        return list(rows)
+    inputs = {row.folded_digest() for row in held_out}
+    is_held_out = [row.folded_digest() in inputs for row in rows]
+    # Each file may number its groups from 1, so a group's name counts only beside a text, such as its question.
+    marks = {mark for row in held_out for mark in _group_marks(row)}
+    groups = {
+        row.group for row, is_held in zip(rows, is_held_out, strict=True) if is_held or marks & _group_marks(row)
+    } - {None}
+    return [row for row, is_held in zip(rows, is_held_out, strict=True) if not is_held and row.group not in groups]
+
+
+def _group_marks(row: Example) -> set[tuple[str, int]]:
+    if row.group is None:
+        return set()
+    return {(row.group, Example({name: text}).folded_digest()) for name, text in row.fields.items()}
+
+
+def _without(rows: Sequence[Example], held_out: Sequence[Example], path: Path | None, use: str) -> list[Example]:
+    kept = _apart(rows, held_out)
+    if rows and not kept:
+        raise FlagpromptError(f"{path} has only rows that are {use}, and nothing may be learnt or picked on those")
     if len(kept) < len(rows):
-        log.warning("%s: left out %s that the evaluation has too", path, counted(len(rows) - len(kept), "row"))
+        log.warning("%s: left out %s, as they are %s", path, counted(len(rows) - len(kept), "row"), use)
     return kept
+
+
+def _without_demonstrations_of(task: Task, rows: Sequence[Example]) -> Task:
+    """A task file may hold solved rows of its own."""
+    if not any(pvp.demonstrations for pvp in task.pvps):
+        return task
+    inputs = {replace(row, choices=()).folded_digest() for row in rows}
+    pvps = []
+    for pvp in task.pvps:
+        kept = tuple(each for each in pvp.demonstrations if Example(each.fields).folded_digest() not in inputs)
+        if lost := len(pvp.demonstrations) - len(kept):
+            log.warning("%s: left out %s, as they are held-out rows", task.name, counted(lost, "demonstration"))
+        pvps.append(structs.replace(pvp, demonstrations=kept))
+    return structs.replace(task, pvps=tuple(pvps))
 
 
 def _whole_groups(rows: list[Example], most: int | None) -> list[Example]:

@@ -144,7 +144,9 @@ def test_a_failed_cell_fails_the_command(cli, folder, write):
         "grid.toml",
         GRID.replace('["model"]', '["./none", "model"]')
         .replace('"finetune", { method = "pet", options = { student_steps = 1 } }', "")
-        .replace('unlabeled = "test.csv"', ""),
+        .replace('unlabeled = "test.csv"', "")
+        .replace("shots = [2, 4]", "")
+        .replace("tensorboard = true\noptions = { steps = 1 }", ""),
     )
     result = cli("experiment", folder / "grid.toml", "--out", folder / "out", fails=True)
     assert "2 of 4 cells failed" in result.err
@@ -195,7 +197,11 @@ def test_the_examples_files_run(tiny, write, tmp_path, path):
     ):
         options |= {name: value for name, value in brief.items() if name in options}
     experiment |= {"tasks": [first], "models": [tiny("roberta")], "seeds": [0], "dev_from_train": False}
-    experiment["options"] = experiment.get("options", {}) | brief
+    experiment["options"] = experiment["options"] | {
+        name: value for name, value in brief.items() if "pet" in experiment["methods"] or name == "steps"
+    }
+    if "dev_from_train" in path.read_text("utf-8"):
+        del experiment["options"]["eval_interval"]
     first.pop("options", None)
     first["patterns"] = [0, 1]
     with pytest.MonkeyPatch.context() as patch:
