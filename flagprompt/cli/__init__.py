@@ -10,7 +10,7 @@ import typer
 
 from flagprompt import __version__
 from flagprompt.cli import evaluate, experiment, export, predict, search, show, tasks, train
-from flagprompt.cli.flags import with_option_groups
+from flagprompt.cli.flags import StrictCommand, with_option_groups
 from flagprompt.errors import FlagpromptError
 from flagprompt.utils.launch import current_launch, is_main_rank
 
@@ -18,7 +18,7 @@ from flagprompt.utils.launch import current_launch, is_main_rank
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 _COMMANDS = (train.train, predict.predict, evaluate.evaluate, predict.suggest, show.show, export.export, tasks.tasks)
 for command in (*_COMMANDS, experiment.experiment, search.search):
-    app.command()(with_option_groups(command))
+    app.command(cls=StrictCommand)(with_option_groups(command))
 
 
 def _print_version(is_asked: bool) -> None:

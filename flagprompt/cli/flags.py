@@ -1,6 +1,7 @@
 """Flags that commands share, and flags built from the option classes."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import Field, fields, is_dataclass
 from functools import wraps
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import DEFAULT_MODEL, Options, ScoringOptions
@@ -41,6 +43,19 @@ class Without(frozenset[str]):
 
 
 LAUNCHER_OPTIONS = frozenset({"model_parallel_size", "deepspeed_config", "rank_timeout"})
+
+
+class StrictCommand(TyperCommand):
+    """Refuses a repeated flag that takes one value, where Typer would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, times in Counter(given).items():
+            if times > 1 and not flag.multiple:
+                raise FlagpromptError(
+                    f"{'/'.join(flag.opts + flag.secondary_opts)} is given {times} times; give it once"
+                )
+        return super().parse_args(ctx, args)
 
 
 def refuse(names: Iterable[str], reason: str) -> None:

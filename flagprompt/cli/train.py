@@ -37,6 +37,11 @@ def train(
         refuse(shape.changed().keys() & {"describe"}, "a classification head reads no label's words")
     elif method != "auto":
         check_descriptions(task, shape)
+    if method == "zero-shot" and not settings.demonstrations:
+        refuse(
+            [*["shots"] * (shots is not None), *options.changed().keys() & {"seed"}],
+            "zero-shot draws no rows without --demonstrations",
+        )
     sample = [] if shots is None else sample_shots(task, rows, shots, options.seed)
     dev_rows = None if dev is None else task.read(dev, files, strict=True)
     unlabeled_rows = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)

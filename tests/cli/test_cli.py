@@ -175,6 +175,8 @@ def test_tasks(cli):
         ("train --train rows.csv --method finetune --drop-last --batch-size 99", "drop_last leaves nothing"),
         ("train --train rows.csv --method finetune --unlabeled rows.csv", "add --calibrate"),
         ("train --train rows.csv --method supervised --pattern 0", "no use for --pattern"),
+        ("train --train rows.csv --method zero-shot --shots 2 --seed 1", "leave out --seed, --shots"),
+        ("train --train rows.csv --steps 1 --steps 2", "--steps is given 2 times"),
         ("predict --data short.csv", "short.csv: line 2 has 1 of 2 fields"),
         ("evaluate --data short.csv", "short.csv: line 2 has 1 of 2 fields"),
         ("predict --data rows.csv --out rows.csv", "is the input file"),
