@@ -24,6 +24,13 @@ def label_counts(task: Task, examples: Sequence[Example]) -> str:
     return printable(f"{title}: " + listing(f"{as_text(label)} {counts[label]}" for label in task.labels))
 
 
+def label_text(label: object, probability: float | None) -> str:
+    """A prediction, for people."""
+    if label is None:
+        return "nothing, for lack of text"
+    return as_text(label) + ("" if probability is None else f" ({probability:.2f})")
+
+
 def print_training(training: Mapping[str, Any]) -> None:
     for choice in training.get("chose", []):
         print(f"chose {choice['model']}" + (f" with the pattern {choice['pattern']!r}" if choice["pattern"] else ""))
@@ -60,9 +67,7 @@ def print_analysis(task: Task, analysis: Analysis) -> None:
     if analysis.mistakes:
         print("\nmost confident mistakes:")
     for mistake in analysis.mistakes:
-        verdict = (
-            f"{as_text(mistake['label'])}, predicted {as_text(mistake['predicted'])} ({mistake['probability']:.2f})"
-        )
+        verdict = f"{as_text(mistake['label'])}, predicted {label_text(mistake['predicted'], mistake['probability'])}"
         print(f"  {printable(mistake['place'])}: {printable(verdict)}\n    {printable(mistake['text'][:150])}")
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from flagprompt.cli.flags import LAUNCHER_OPTIONS, DataFile, ModelName, TaskName, Without, refuse
-from flagprompt.cli.printing import label_counts
+from flagprompt.cli.printing import label_counts, label_text
 from flagprompt.cli.requests import check_descriptions, named_task
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions, TaskOptions
@@ -110,7 +110,7 @@ def _show_row(predictor: Scorer, example: Example) -> None:
             for answer, label in zip(record.answers, record.answer_labels, strict=True)
         ),
         "top words": ", ".join(words),
-        "predicted": as_text(prediction.label) + (f" ({prediction.confidence:.2f})" if prediction.confidence else ""),
+        "predicted": label_text(prediction.label, prediction.confidence),
         "label": listing(map(as_text, example.right_labels)) or "none",
     }
     _show_lines(example, lines)

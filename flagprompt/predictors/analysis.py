@@ -28,12 +28,13 @@ class Analysis:
 
 
 def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction], mistakes: int = 10) -> Analysis:
-    """`examples` all have a label."""
+    """`examples` all have a label. One with no prediction is a miss, and is in no column of the confusion matrix."""
     if task.kind == "regression":
         return Analysis([], None, [], None, {})
     pairs = list(zip(examples, predictions, strict=True))
     is_right = np.array([_is_right(task, *pair) for pair in pairs])
-    confidences = np.array([prediction.confidence for prediction in predictions])
+    confidences = np.array([prediction.confidence or 0 for prediction in predictions])
+    is_rated = np.array([prediction.label is not None and task.kind != "multi-label" for prediction in predictions])
     wrong = [pairs[index] for index in np.argsort(-confidences, kind="stable") if not is_right[index]]
     flags = np.array([prediction.doubt or "" for prediction in predictions])
     cells = Counter((example.label, prediction.label) for example, prediction in pairs)
@@ -42,7 +43,7 @@ def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Predi
         classes=[] if task.kind == "choice" else _classes(task, pairs),
         confusion=[[cells[true, guess] for guess in task.labels] for true in task.labels] if has_matrix else None,
         mistakes=[_mistake(*pair) for pair in wrong[:mistakes]],
-        calibration_error=None if task.kind == "multi-label" else calibration_error(confidences, is_right),
+        calibration_error=calibration_error(confidences[is_rated], is_right[is_rated]) if is_rated.any() else None,
         doubts={
             str(flag): {"rows": int((flags == flag).sum()), "right": float(is_right[flags == flag].mean())}
             for flag in np.unique(flags[flags != ""])
@@ -57,6 +58,8 @@ def calibration_error(confidences: Any, is_right: Any) -> float:
 
 
 def _is_right(task: Task, example: Example, prediction: Prediction) -> bool:
+    if prediction.label is None:
+        return False
     if task.kind == "multi-label":
         return set(prediction.labels) == set(example.right_labels)
     return prediction.label in example.right_labels
