@@ -57,12 +57,22 @@ def written(texts, count, labels=TASK.labels, suffix="csv", columns=0):
             csv.writer(file).writerows(rows)
 
 
-def predict(suffix="csv"):
-    command("predict", "--run", "run", "--data", f"rows.{suffix}", "--out", "out.csv")
+def predict(suffix="csv", run="run"):
+    command("predict", "--run", run, "--data", f"rows.{suffix}", "--out", "out.csv")
 
 
 def train_fast():
     command("train", "--fast", "--train", "rows.csv", "--out", "fast", "--overwrite")
+
+
+def train_tiny():
+    command("train", "--embedding-model", "model", "--train", "rows.csv", "--out", "many", "--overwrite")
+
+
+def run_with_labels(texts, labels):
+    written(texts, 2 * labels, names(labels))
+    forked(train_tiny)
+    written(texts, 2000)
 
 
 def classify(at_once=True):
@@ -94,6 +104,8 @@ def cases(texts):
         "evaluate, rows": (2000, rows, partial(command, "evaluate", "--run", "run", "--data", "rows.csv")),
         "train --fast with its real model, rows": (400, rows, train_fast),
         "train --fast with its real model, labels": (100, lambda size: rows(2 * size, names(size)), train_fast),
+        "train, labels": (1000, lambda size: rows(2 * size, names(size)), train_tiny),
+        "predict, labels": (1000, partial(run_with_labels, texts), partial(predict, run="many")),
         "ClozeClassifier, rows": (2000, rows, classify),
         "ClozeClassifier, separate calls": (200, rows, partial(classify, at_once=False)),
         "Trainer, rows": (500, rows, train),

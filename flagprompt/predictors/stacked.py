@@ -1,7 +1,7 @@
 """What the method auto produces: frozen models, and a head over what they make of each row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class StackedPredictor(Predictor):
         features: dict[str, Array] = {}
         cut, remaining = np.zeros(len(encoded[0]), dtype=bool), iter(encoded)
         for index, view in enumerate(self.views):
-            found, was_cut = read_view(view, [next(remaining) for _ in view], options, advance)
+            found, was_cut = extract_features(view, [next(remaining) for _ in view], options, advance)
             features |= {f"{index}.{name}": feature for name, feature in found.items()}
             cut |= was_cut
         scores = self.head.scores(features)
@@ -37,13 +37,18 @@ class StackedPredictor(Predictor):
         return list(map(Scored, scores, cut.tolist(), shares))
 
 
-def read_view(
+def extract_features(
     view: FeatureExtractor, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance
 ) -> tuple[dict[str, Array], Array]:
     """The view's features by name, each [rows, width], and which rows were cut."""
     cut = np.zeros(len(encoded[0]), dtype=bool)
     by_part = []
     for part, records in zip(view, encoded, strict=True):
+        if part.model.kind == "encoder":
+            # Only its states are wanted, and a score for every label can cost more than the model does.
+            records = records.of(
+                replace(row, answers=row.answers[:1], answer_labels=(0,), label_count=1) for row in records.records
+            )
         readings = part.read(records, options, advance, states=True)
         cut |= [bool(record.cut) for record in records.records]
         found = {name: np.stack([reading.states[name] for reading in readings]) for name in readings[0].states}

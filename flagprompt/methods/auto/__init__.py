@@ -1,36 +1,50 @@
-"""auto: frozen models, a light head on what they give, and cross-validation to weigh the parts."""
+"""The method auto: light heads on the features of frozen models, combined by stacking."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.methods.auto import account
-from flagprompt.methods.auto.candidates import LANGUAGE_MODEL, find_candidates
+from flagprompt.methods.auto.candidates import LANGUAGE_MODEL, Candidate, find_candidates
+from flagprompt.methods.auto.estimate import estimate
+from flagprompt.methods.auto.features import check_input_form
 from flagprompt.methods.auto.learning import learn
+from flagprompt.methods.auto.rows import labelled_rows, self_training_rows, takes_unlabeled, unlabeled_rows
 from flagprompt.methods.job import Job
-from flagprompt.models import ClozeModel, Hardware
+from flagprompt.models import ClozeModel, Hardware, Model
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.zero_shot import zero_shot
 from flagprompt.tasks import Example
-from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.sampling import sample_rows
 
-_UNLABELED_SAMPLE = 2000
+_ROWS_TO_TELL_LANGUAGE = 2000
 
 
 def fit(job: Job) -> Predictor:
+    # No optimizer takes steps here, so a batch is a forward pass.
     job = replace(job, options=replace(job.options, micro_batch_size=job.options.batch_size))
-    hardware = Hardware.choose(job.options)
-    rows = training_rows(job.task, job.train, is_rest_used=True)
-    blank = [row for row in job.train if row.label is None]
-    unlabeled = sample_rows([*blank, *job.unlabeled], _UNLABELED_SAMPLE, job.options.seed)
-    is_choice = job.task.kind == "choice"
-    tried = [] if is_choice else find_candidates(job, sample_rows([*rows, *unlabeled], _UNLABELED_SAMPLE))
-    job = replace(job, model=job.model or LANGUAGE_MODEL) if is_choice else job
-    models = [job.cloze_model()] if is_choice else [candidate.view[0].model for candidate in tried]
+    hardware, rows = Hardware.choose(job.options), labelled_rows(job)
+    if job.unlabeled and not takes_unlabeled(job.task, job.model, job.auto):
+        raise FlagpromptError(
+            "auto has no use for --unlabeled here: it needs them only to pick its own models, or to self-train a "
+            "sentence encoder on single texts with one class each; leave it out, or try --method pet"
+        )
+    models: list[Model]
+    make: Callable[[], Predictor]
+    if job.task.kind == "choice":
+        _check_choice_options(job)
+        job = replace(job, model=job.model or LANGUAGE_MODEL)
+        models = [model := job.cloze_model()]
+        make = partial(_average_pvps, job, model, rows)
+    else:
+        unlabeled = unlabeled_rows(job, rows)
+        candidates = find_candidates(job, sample_rows([*rows, *unlabeled], _ROWS_TO_TELL_LANGUAGE))
+        _check_prompt_options(job, candidates)
+        models = [candidate.view[0].model for candidate in candidates]
+        make = partial(learn, job, rows, self_training_rows(job, unlabeled, len(rows)), candidates)
 
-    def make() -> Predictor:
-        predictor = _choosing(job, models[0], rows) if is_choice else learn(job, rows, unlabeled, tried)
+    def recorded() -> Predictor:
+        predictor = make()
         predictor.trained_rows = frozenset(row.folded_digest() for row in rows)
         predictor.training = {
             "hardware": f"1 x {hardware.device.type}, {hardware.precision}",
@@ -38,20 +52,35 @@ def fit(job: Job) -> Predictor:
         }
         return predictor
 
-    return job.store(job.recipe("auto", models), make)
+    return job.store(job.recipe("auto", models), recorded)
 
 
-def _choosing(job: Job, model: ClozeModel, rows: Sequence[Example]) -> Predictor:
-    """Where each row brings its own answers, a head has no labels to learn, so the rows only give an estimate."""
+def _check_prompt_options(job: Job, candidates: Sequence[Candidate]) -> None:
+    check_input_form(job, candidates)
+    has_label_words = any(each.view[0].strategy.pvp.verbalizer for each in candidates)
+    if job.prompt.calibrate is not None and (job.task.kind == "regression" or not has_label_words):
+        raise FlagpromptError(
+            "auto calibrates only a language model's scores for the label words of classes, and here there are none; "
+            "leave out --calibrate and --no-calibrate"
+        )
+
+
+def _check_choice_options(job: Job) -> None:
     if job.auto.fast or job.auto.embedding_model:
         raise FlagpromptError("a choice task needs a language model; leave out --fast and --embedding-model")
+    if job.prompt.calibrate is not None:
+        raise FlagpromptError("a choice task has no label prior; leave out --calibrate and --no-calibrate")
+
+
+def _average_pvps(job: Job, model: ClozeModel, rows: Sequence[Example]) -> Predictor:
+    """Zero-shot scoring for a choice task. Each row brings its own answers, so a head has no labels to learn."""
     predictor = zero_shot(job.task, model, job.prompt, job.options.for_scoring())
     predictor.training = {
         "chose": [
-            {"model": part.model.source.name, "pattern": part.strategy.pvp.pattern, "shares": {}}
-            for part in predictor.parts
+            {"model": scorer.model.source.name, "pattern": scorer.strategy.pvp.pattern, "shares": {}}
+            for scorer in predictor.parts
         ],
         "left_out": [],
-        "estimate": account.estimate(job.task, rows, predictor.predict(rows)),
+        "estimate": estimate(job.task, rows, predictor.predict(rows)),
     }
     return predictor

@@ -1,4 +1,4 @@
-"""Turns each feature into label scores, both for new rows and, held out, for the labelled ones."""
+"""The base learners of the stack. Each turns one feature into label scores."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,47 +24,54 @@ _BALANCING_ROUNDS, _BALANCING_SHARPNESS = 30, 0.7
 @dataclass(frozen=True, eq=False)
 class BaseLearner:
     title: str
-    feature: str
-    term: HeadTerm
+    feature: str  # the name of the one that it reads
+    term: HeadTerm  # fitted on all the rows
     bias: Array  # [labels]
-    held_out: Array  # [rows, labels]
+    held_out: Array  # [validated rows, labels]: out-of-fold scores
 
 
-def find_learners(
+def fit_learners(
     features: Mapping[str, Array], folds: Folds, names: Array | None, calibrate: bool
 ) -> list[BaseLearner]:
-    """`names` are the embeddings of what the labels are called."""
+    """A learner for each of one model's features. `names` are the embeddings of the labels' names."""
     return [
-        _cloze_learner(feature, folds, calibrate) if name == "scores" else head_learner(name, feature, folds, names)
+        _cloze_learner(feature, folds, calibrate) if name == "scores" else ridge_learner(name, feature, folds, names)
         for name, feature in features.items()
     ]
 
 
-def head_learner(
+def ridge_learner(
     name: str, feature: Array, folds: Folds, names: Array | None, unlabeled: Array | None = None
 ) -> BaseLearner:
+    """Kernel ridge regression on a hidden state or an embedding, self-trained if there are `unlabeled` features."""
     term, held_out = fit_ridge(feature, folds, name in ("embedding", "difference"), names, unlabeled)
     title = _TITLES[name] + ("" if unlabeled is None else f", self-trained on {len(unlabeled):,} unlabeled rows")
     return BaseLearner(title, name, term, np.zeros(held_out.shape[1]), held_out)
 
 
 def _cloze_learner(scores: Array, folds: Folds, calibrate: bool) -> BaseLearner:
+    """The verbalizer's log-probabilities. All that is learnt is a bias that calibrates them."""
+    scores, targets = scores[folds.validation.rows], folds.validation.targets
+
     def bias(rows: Array) -> Array:
         if not calibrate or folds.kind == "regression":
             return np.zeros(scores.shape[1])
         if folds.kind == "multi-label":
             return -scores[rows].mean(axis=0)
-        return _balancing_bias(scores[rows], folds.targets[rows])
+        return _balancing_bias(scores[rows], targets[rows])
 
     held_out = scores.astype(np.float32)
-    for fold in folds:
-        held_out[fold] += bias(~fold)
+    for _, in_fold in folds:
+        held_out[in_fold] += bias(~in_fold)
     term, on_all = HeadTerm(np.ones(scores.shape[1], dtype=np.float32)), bias(np.ones(len(scores), dtype=bool))
     return BaseLearner(_TITLES["scores"], "scores", term, on_all, held_out)
 
 
 def _balancing_bias(scores: Array, targets: Array) -> Array:
-    """The shift under which, were all labels equally common, each would get the same share of the probability."""
+    """Prior matching by Sinkhorn's iteration: the bias that gives each label the same mean probability.
+
+    The rows are weighted as if all labels were equally common.
+    """
     counts = targets.sum(axis=0)
     seen = counts > 0
     weights = targets @ (1 / np.maximum(counts, 1)) / seen.sum()
@@ -72,5 +79,5 @@ def _balancing_bias(scores: Array, targets: Array) -> Array:
     for _ in range(_BALANCING_ROUNDS):
         shares = weights @ np.exp(log_softmax(_BALANCING_SHARPNESS * (scores + bias)[:, seen]))
         bias[seen] -= np.log(np.maximum(shares * seen.sum(), 1e-9))
-    # One row a label says little about the model's leanings.
+    # Shrunk toward zero, since a row or two of each label says little about the model's prior.
     return bias * len(scores) / (len(scores) + seen.sum() / 2)

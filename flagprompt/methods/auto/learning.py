@@ -1,115 +1,134 @@
-"""Reads the labelled rows with each candidate, and learns the head."""
+"""auto with labelled rows: extract features, cross-fit the base learners, stack them, and build the head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
-from itertools import accumulate, takewhile
+from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from flagprompt.cloze.default_patterns import label_texts
-from flagprompt.methods.auto import account
-from flagprompt.methods.auto.assembly import assemble
-from flagprompt.methods.auto.base_learners import BaseLearner, find_learners, head_learner
+from flagprompt.methods.auto.base_learners import BaseLearner, fit_learners, ridge_learner
 from flagprompt.methods.auto.candidates import Candidate
-from flagprompt.methods.auto.folds import Folds, in_turns
-from flagprompt.methods.auto.stacking import Stack, choose, has_room_to_gain, weigh
+from flagprompt.methods.auto.estimate import cross_validate
+from flagprompt.methods.auto.features import FeaturesByModel, concatenated, extract, name_embeddings
+from flagprompt.methods.auto.folds import Folds
+from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack, has_room_to_gain, select_stack
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
-from flagprompt.predictors.chunks import encoded_chunks
-from flagprompt.predictors.stacked import StackedPredictor, read_view
+from flagprompt.predictors.head import Head, ood_features
+from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example
-from flagprompt.utils.reporting import counted, log, progress
+from flagprompt.utils.reporting import log
 
-_Features = dict[Candidate, dict[str, Array]]
-
-# With more rows than this, the first of them decide which models are worth running on the rest.
+# With twice as many rows, the first this many decide which models are worth running on the rest.
 _PILOT_ROWS = 600
-_FEWEST_UNLABELED, _MOST_UNLABELED, _MOST_UNLABELED_CHARACTERS = 50, 1000, 100_000
+# In these features, rows of an unknown label lie far from the known labels' centroids.
+_OOD_FEATURES = ("states", "embedding")
+_FEWEST_OOD_ROWS, _MOST_OOD_ROWS = 10, 1000
 
 
 def learn(
-    job: Job, examples: Sequence[Example], unlabeled: Sequence[Example], tried: list[Candidate]
+    job: Job, rows: Sequence[Example], unlabeled: Sequence[Example], candidates: list[Candidate]
 ) -> StackedPredictor:
-    task, rows = job.task, in_turns(job.task, examples)
+    """`rows` are those of `labelled_rows`, in its order. `unlabeled` are those to try self-training on."""
     names_of = cache(partial(name_embeddings, job))
 
-    def cross_fit(features: _Features, count: int) -> tuple[Folds, dict[Candidate, list[BaseLearner]]]:
-        folds, calibrate = Folds.stratified(task, rows[:count]), job.prompt.calibrate is not False
-        return folds, {each: find_learners(features[each], folds, names_of(each), calibrate) for each in features}
+    def cross_fit(features: FeaturesByModel, folds: Folds) -> dict[Candidate, list[BaseLearner]]:
+        calibrate = job.prompt.calibrate is not False
+        return {each: fit_learners(features[each], folds, names_of(each), calibrate) for each in features}
 
-    count = len(rows) if len(rows) < 2 * _PILOT_ROWS else _PILOT_ROWS
-    features = read(job, [each for each in tried if each.is_cloze or each.is_required], rows[:count])
-    folds, by_model = cross_fit(features, count)
-    if not by_model or has_room_to_gain(by_model, folds):
-        more = read(job, [each for each in tried if each not in features], rows[:count])
-        features, by_model = features | more, by_model | cross_fit(more, count)[1]
-    if count < len(rows):
-        rest = read(job, choose(by_model, folds, np.ones(count, dtype=bool)).candidates, rows[count:])
-        features = {each: _joined([features[each], rest[each]]) for each in rest}
-        folds, by_model = cross_fit(features, len(rows))
-    stack = choose(by_model, folds, np.ones(len(rows), dtype=bool))
+    folds = Folds.stratified(job.task, rows)
+    pilot = rows if len(rows) < 2 * _PILOT_ROWS else rows[:_PILOT_ROWS]
+    pilot_folds = Folds.stratified(job.task, pilot)
+    features = extract(job, [each for each in candidates if each.is_cloze or each.is_required], pilot)
+    by_model = cross_fit(features, pilot_folds)
+    if not by_model or has_room_to_gain(by_model, pilot_folds):
+        more = extract(job, [each for each in candidates if each not in features], pilot)
+        features, by_model = features | more, by_model | cross_fit(more, pilot_folds)
+    if len(pilot) < len(rows):
+        rest = extract(job, select_stack(by_model, pilot_folds).candidates, rows[len(pilot) :])
+        features = {each: concatenated([features[each], rest[each]]) for each in rest}
+        by_model = cross_fit(features, folds)
+    stack = select_stack(by_model, folds)
+
     first = stack.candidates[0]
-    if "embedding" in features[first] and task.kind == "single-label" and (extra := _affordable(unlabeled, len(rows))):
-        embeddings = read(job, [first], extra)[first]["embedding"]
-        taught = head_learner("embedding", features[first]["embedding"], folds, names_of(first), embeddings)
-        stack = _better(stack, by_model, first, taught, folds)
+    if unlabeled and first.is_cloze:
+        log.info("the run keeps a language model, so the unlabeled rows only showed which languages to expect")
+    elif unlabeled:
+        embeddings = extract(job, [first], unlabeled)[first]["embedding"]
+        self_trained = ridge_learner("embedding", features[first]["embedding"], folds, names_of(first), embeddings)
+        other = fit_stack({each: by_model[each] for each in stack.candidates} | {first: [self_trained]}, folds)
+        if other.loss < stack.loss:
+            stack, by_model[first] = other, [self_trained]
+        else:
+            log.info("self-training on the unlabeled rows did not help in cross-validation, so it is left out")
 
-    head = assemble(stack, by_model, features, folds)
     predictor = StackedPredictor(
-        task=task, options=job.options.for_scoring(), views=[each.view for each in stack.candidates], head=head
+        task=job.task,
+        options=job.options.for_scoring(),
+        views=[each.view for each in stack.candidates],
+        head=_build_head(stack, by_model, features, folds),
     )
-    kept = {candidate.model_name for candidate in stack.candidates}
+    kept = {each.model_name for each in stack.candidates}
     predictor.training = {
-        "chose": account.choices(stack, by_model),
-        "left_out": sorted({candidate.model_name for candidate in tried} - kept),
-        "estimate": account.cross_validate(task, rows, by_model, folds),
+        "chose": _summary(stack, by_model),
+        "left_out": sorted({each.model_name for each in candidates} - kept),
+        "estimate": cross_validate(job.task, rows, by_model, folds),
     }
     return predictor
 
 
-def read(job: Job, candidates: Sequence[Candidate], rows: Sequence[Example]) -> _Features:
-    features, cut = {}, np.zeros(len(rows), dtype=bool)
-    for candidate in candidates:
-        with progress(f"reading with {candidate.model_name}", len(rows) * len(candidate.view)) as advance:
-            chunks = [
-                read_view(candidate.view, encoded, job.options.for_scoring(), advance)
-                for _, encoded in encoded_chunks(iter(rows), [part.strategy for part in candidate.view])
-            ]
-        features[candidate] = _joined([found for found, _ in chunks])
-        cut |= np.concatenate([was_cut for _, was_cut in chunks])
-    if cut.any():
-        log.warning("%d of %s had to be cut to fit", cut.sum(), counted(len(rows), "row"))
-    return features
+def _build_head(stack: Stack, by_model: LearnersByModel, features: FeaturesByModel, folds: Folds) -> Head:
+    """The weighted learners as one head, with out-of-distribution statistics from the out-of-fold scores."""
+    head = Head({}, stack.offset + sum(weight * learner.bias for learner, weight in stack.weights.items()))
+    scores, testable = stack.held_out(), folds.validation.testable
+    detects_ood = folds.kind != "regression" and testable.sum() >= _FEWEST_OOD_ROWS
+    distances = {}
+    for index, candidate in enumerate(stack.candidates):
+        for learner in by_model[candidate]:
+            name, weights = f"{index}.{learner.feature}", learner.term.weights * np.float32(stack.weights[learner])
+            term = head.terms[name] = replace(learner.term, weights=weights)
+            if detects_ood and learner.feature in _OOD_FEATURES:
+                scaled = term.scaled(features[candidate][learner.feature])
+                term.centroids = _centroids(scaled, folds.targets)
+                distances[name] = _held_out_distances(scaled, folds, scores.argmax(axis=1))
+    if detects_ood:
+        found = ood_features(scores, [distances[name] for name in sorted(distances)])[testable]
+        # Each is standardized, and the distances together weigh as much as the margin does.
+        shares = np.array([1.0, *[1 / max(len(distances), 1)] * len(distances)])
+        head.sign_weights = shares / np.maximum(found.std(axis=0), 1e-6)
+        typical = np.sort(found @ head.sign_weights)
+        head.typical = typical[:: -(-len(typical) // _MOST_OOD_ROWS)]
+    return head
 
 
-def name_embeddings(job: Job, candidate: Candidate) -> Array | None:
-    """[labels, width], if the candidate is an encoder of single texts and the names say something."""
-    texts, fields = label_texts(job.task), job.task.fields
-    if texts is None or candidate.is_cloze or job.task.is_pair:
-        return None
-    rows = [Example(dict.fromkeys(fields, "") | {fields[0]: text}) for text in texts]
-    encoded = [part.strategy(rows) for part in candidate.view]
-    return read_view(candidate.view, encoded, job.options.for_scoring(), lambda rows: None)[0]["embedding"]
+def _centroids(scaled: Array, targets: csr_array) -> Array:
+    """[labels, width]"""
+    return targets.T @ scaled / np.maximum(targets.sum(axis=0), 1)[:, None]
 
 
-def _joined(chunks: Sequence[dict[str, Array]]) -> dict[str, Array]:
-    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+def _held_out_distances(scaled: Array, folds: Folds, predicted: Array) -> Array:
+    """[validated rows]: the squared distance of each to its predicted label's centroid in the other folds."""
+    distances, rows = np.zeros(len(predicted)), folds.validation.rows
+    for in_fold, validated in folds:
+        centroids = _centroids(scaled[~in_fold], folds.targets[~in_fold])
+        distances[validated] = np.square(scaled[rows[validated]] - centroids[predicted[validated]]).sum(axis=1)
+    return distances
 
 
-def _affordable(unlabeled: Sequence[Example], labelled: int) -> list[Example]:
-    """As many of the rows as can be read in a short while. Beside many labelled rows they would add nothing."""
-    sizes = accumulate(min(sum(map(len, row.fields.values())), 2000) for row in unlabeled[:_MOST_UNLABELED])
-    count = len(list(takewhile(lambda size: size <= _MOST_UNLABELED_CHARACTERS, sizes)))
-    return list(unlabeled[:count]) if count >= max(_FEWEST_UNLABELED, labelled / 2) else []
-
-
-def _better(
-    stack: Stack, by_model: dict[Candidate, list[BaseLearner]], owner: Candidate, taught: BaseLearner, folds: Folds
-) -> Stack:
-    """Puts the self-trained head in the plain one's place, if the labelled rows speak for it."""
-    changed = {each: by_model[each] for each in stack.candidates} | {owner: [taught]}
-    other = weigh(changed, folds, np.ones(len(folds.targets), dtype=bool))
-    if other.loss >= stack.loss:
-        return stack
-    by_model[owner] = changed[owner]
-    return other
+def _summary(stack: Stack, by_model: LearnersByModel) -> list[dict[str, Any]]:
+    """Each model that was kept, with its learners' shares of the standard deviation of the scores."""
+    spreads = {
+        learner: weight * float((learner.held_out - learner.held_out.mean(axis=1, keepdims=True)).std())
+        for learner, weight in stack.weights.items()
+    }
+    total = sum(spreads.values()) or 1
+    return [
+        {
+            "model": candidate.model_name,
+            "pattern": candidate.view[0].strategy.pvp.pattern if candidate.is_cloze else None,
+            "shares": {learner.title: round(spreads[learner] / total, 3) for learner in by_model[candidate]},
+        }
+        for candidate in stack.candidates
+    ]

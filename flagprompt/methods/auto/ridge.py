@@ -1,71 +1,75 @@
-"""Kernel ridge regression from one feature to the labels, with each fold's scores from the other folds."""
+"""Kernel ridge regression from one feature to the labels, in Nyström's approximation, with out-of-fold scores."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
+from scipy.sparse import csr_array, eye_array
 
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.predictors.base import Array, log_softmax
 from flagprompt.predictors.head import HeadTerm, rbf_kernel
 
-# Up to this many rows the regression is exact. Past it, all rows are fitted through their likeness to that many.
+# The Nyström centres. With no more rows than this, all are centres and the regression is exact.
 _MOST_CENTRES = 3072
 _JITTER = 1e-3
-_RIDGE, _RIDGE_FOR_NOISE, _ROWS_TO_TELL = 0.1, 1.0, 600
+# The usual penalty, and one for noisy labels that is also tried where there are enough rows to compare them.
+_PENALTIES, _ROWS_TO_COMPARE = (0.1, 1.0), 600
 _ROWS_AT_ONCE = 4096
-# Self-training: how a first fit's scores become soft labels, and what such a row weighs against a labelled one.
+# Self-training: the inverse temperature of the soft pseudo-labels, and such a row's weight against a labelled one.
 _SHARPNESS, _UNLABELED_WEIGHT = 25.0, 0.3
 
 
 def fit_ridge(
     feature: Array, folds: Folds, is_embedding: bool, names: Array | None = None, unlabeled: Array | None = None
 ) -> tuple[HeadTerm, Array]:
-    """The term, and [rows, labels] held-out scores. Each of `names` counts as one more row of its label."""
+    """The regression fitted on all rows, and its out-of-fold scores, [validated rows, labels].
+
+    `names` are the embeddings of the labels' names, each of which counts as one more row of its label. With `unlabeled`
+    features, every fit is followed by one round of self-training on them.
+    """
     term = _scaling(feature, is_embedding)
     scaled = [term.scaled(feature[:0] if rows is None else rows) for rows in (feature, names, unlabeled)]
     centres = np.concatenate([scaled[1], scaled[0], scaled[2]])[:_MOST_CENTRES]
     exact = centres.astype(np.float64)
     root = cholesky(rbf_kernel(exact, exact) + _JITTER * np.eye(len(exact)), lower=True)
-
-    def mapped(rows: Array) -> Array:
-        """[rows, centres], whose inner products are the kernel's values."""
-        result = np.empty((len(rows), len(exact)), dtype=np.float32)
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            near = rbf_kernel(rows[start : start + _ROWS_AT_ONCE].astype(np.float64), exact)
-            result[start : start + _ROWS_AT_ONCE] = solve_triangular(root, near.T, lower=True, check_finite=False).T
-        return result
-
-    inputs, name_inputs, unlabeled_inputs = map(mapped, scaled)
-    coded = _coding(folds)
-    targets, name_targets = coded(folds.targets), coded(np.eye(len(name_inputs), folds.targets.shape[1]))
-    gram, moments = _gram(inputs) + _gram(name_inputs), inputs.T @ targets + name_inputs.T @ name_targets
+    inputs, name_inputs, unlabeled_inputs = (_nystrom_features(rows, exact, root) for rows in scaled)
     unlabeled_gram = _UNLABELED_WEIGHT * _gram(unlabeled_inputs)
 
-    def solve(gram: Array, moments: Array, ridge: float) -> Array:
-        gram = gram + ridge * np.eye(len(gram))
-        weights = cho_solve(cho_factor(gram, check_finite=False), moments)
+    def equations(gram: Array, moments: Array, penalty: float) -> tuple[Array, Array]:
+        """Both sides of the normal equations, with the penalty and any pseudo-labelled rows."""
+        gram = gram + penalty * np.eye(len(gram))
         if not len(unlabeled_inputs):
-            return weights
-        guesses = coded(np.exp(log_softmax(_SHARPNESS * unlabeled_inputs @ weights)))
-        moments = moments + _UNLABELED_WEIGHT * unlabeled_inputs.T @ guesses
-        return cho_solve(cho_factor(gram + unlabeled_gram, check_finite=False), moments)
+            return gram, moments
+        pseudo_labels = _centred(folds, np.exp(log_softmax(_SHARPNESS * _predict(unlabeled_inputs, gram, moments))))
+        return gram + unlabeled_gram, moments + _UNLABELED_WEIGHT * unlabeled_inputs.T @ pseudo_labels
 
-    ridges = [_RIDGE, _RIDGE_FOR_NOISE] if len(feature) >= _ROWS_TO_TELL else [_RIDGE]
-    held_out = {ridge: np.zeros_like(folds.targets) for ridge in ridges}
-    for fold in folds:
-        own = inputs[fold]
-        others = gram - _gram(own), moments - own.T @ targets[fold]
-        for ridge in ridges:
-            held_out[ridge][fold] = own @ solve(*others, ridge)
-    ridge = min(ridges, key=lambda ridge: np.square(held_out[ridge] - targets).sum())
-    weights = solve_triangular(root, solve(gram, moments, ridge), lower=True, trans="T")
-    return replace(term, weights=weights.astype(np.float32), centres=centres), held_out[ridge]
+    # The normal equations are sums over the rows, so a fold is left out by subtracting its share.
+    gram, moments = _gram(inputs) + _gram(name_inputs), _moments(folds, inputs, folds.targets)
+    moments += _moments(folds, name_inputs, eye_array(len(folds.counts), format="csr")[: len(name_inputs)])
+    penalties, validation = _PENALTIES if len(feature) >= _ROWS_TO_COMPARE else _PENALTIES[:1], folds.validation
+    held_out = {penalty: np.zeros_like(validation.targets) for penalty in penalties}
+    for in_fold, validated in folds:
+        others = gram - _gram(inputs[in_fold]), moments - _moments(folds, inputs[in_fold], folds.targets[in_fold])
+        for penalty in penalties:
+            held_out[penalty][validated] = _predict(inputs[validation.rows[validated]], *equations(*others, penalty))
+        del others
+    best = min(penalties, key=lambda penalty: np.square(held_out[penalty] - _centred(folds, validation.targets)).sum())
+    weights = solve_triangular(root, _solve(*equations(gram, moments, best)), lower=True, trans="T", overwrite_b=True)
+    return replace(term, weights=weights.astype(np.float32), centres=centres), held_out[best]
+
+
+def _solve(gram: Array, right: Array) -> Array:
+    return cho_solve(cho_factor(gram, check_finite=False), right)
+
+
+def _predict(inputs: Array, gram: Array, moments: Array) -> Array:
+    """[rows, labels]: `inputs @ inverse(gram) @ moments`, solved for the rows or the labels, whichever are fewer."""
+    return _solve(gram, inputs.T).T @ moments if len(inputs) < moments.shape[1] else inputs @ _solve(gram, moments)
 
 
 def _scaling(feature: Array, is_embedding: bool) -> HeadTerm:
-    """Scales rows so that two at random have a likeness of about 0.3 if they are embeddings, and else of 0.6."""
+    """Sets the bandwidth: two random rows get a kernel value of about 0.3 if they are embeddings, and else of 0.6."""
     mean, spread = feature.mean(axis=0), feature.std(axis=0)
     # A few of a language model's dimensions are far larger than the rest, and would drown them.
     scale = np.ones_like(mean) if is_embedding else 1 / (spread + 0.3 * spread.mean() + 1e-6)
@@ -73,18 +77,44 @@ def _scaling(feature: Array, is_embedding: bool) -> HeadTerm:
     return HeadTerm(np.zeros(0), mean, scale)
 
 
-def _coding(folds: Folds) -> Callable[[Array], Array]:
-    """Targets around zero, which is what a row far from all others gets."""
+def _nystrom_features(rows: Array, centres: Array, root: Array) -> Array:
+    """[rows, centres], whose inner products are the kernel's values. `root` is the centres' own kernel's Cholesky."""
+    mapped = np.empty((len(rows), len(centres)), dtype=np.float32)
+    for block in _blocks(rows):
+        kernel = rbf_kernel(rows[block].astype(np.float64), centres)
+        mapped[block] = solve_triangular(root, kernel.T, lower=True, check_finite=False).T
+    return mapped
+
+
+def _centred(folds: Folds, targets: Array, rows_summed: Array | float = 1.0) -> Array:
+    """Targets around zero, which is the score of a row far from all others.
+
+    The map is affine, so it also centres weighted sums of targets, given the sum of each one's weights.
+    """
     if folds.kind != "single-label":
-        return lambda targets: targets - folds.targets.mean(axis=0)
-    # A label's rows add up, so a rare label's must count for more to be heard at all.
-    heights = np.sqrt(folds.counts[folds.counts > 0].mean() / np.maximum(folds.counts, 1))
-    return lambda targets: targets * heights - (targets * heights).mean(axis=1, keepdims=True)
+        return targets - rows_summed * folds.counts / folds.targets.shape[0]
+    # A label's rows add up, so a rare label needs higher targets to be predicted at all.
+    weighted = targets * np.sqrt(folds.counts[folds.counts > 0].mean() / np.maximum(folds.counts, 1))
+    weighted -= weighted.mean(axis=1, keepdims=True)
+    return weighted
+
+
+def _moments(folds: Folds, inputs: Array, targets: csr_array) -> Array:
+    """[centres, labels]: `inputs.T @ _centred(targets)`, without making the targets dense."""
+    total = np.zeros((len(folds.counts), inputs.shape[1]))
+    for block in _blocks(inputs):
+        total += targets[block].T @ inputs[block].astype(np.float64)
+    return _centred(folds, total.T, inputs.sum(axis=0, dtype=np.float64)[:, None])
 
 
 def _gram(inputs: Array) -> Array:
+    """[centres, centres]: `inputs.T @ inputs`, in double precision."""
     total = np.zeros((inputs.shape[1], inputs.shape[1]))
-    for start in range(0, len(inputs), _ROWS_AT_ONCE):
-        block = inputs[start : start + _ROWS_AT_ONCE].astype(np.float64)
-        total += block.T @ block
+    for block in _blocks(inputs):
+        exact = inputs[block].astype(np.float64)
+        total += exact.T @ exact
     return total
+
+
+def _blocks(rows: Array) -> list[slice]:
+    return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(rows), _ROWS_AT_ONCE)]

@@ -1,4 +1,4 @@
-"""Weighs the learners by how well their held-out scores predict the labels, and drops models that add nothing."""
+"""Stacking: logistic regression on the base learners' out-of-fold scores, and the selection of models by its loss."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ from flagprompt.predictors.base import Array, log_sigmoid, log_softmax
 
 LearnersByModel = Mapping[Candidate, Sequence[BaseLearner]]
 
-# What a learner weighs before any rows are seen, and that weight's deviation as a multiple of it.
+# The Student-t prior on a learner's weight: its centre, its scale as a multiple of that, and its degrees of freedom.
 _CLOZE_WEIGHT, _HEAD_WEIGHT = 0.4, 1.0
-_SPREAD = 1.5
-_TAILS = 4  # the degrees of freedom of that prior, which lets enough rows take a weight far from it
-# Labels are taken to be as common as in the rows plus this many each, since people pick examples unevenly.
+_PRIOR_SCALE, _PRIOR_FREEDOM = 1.5, 4
+# With one row a label, no held-out rows can raise the weights from that cautious centre, so it starts higher: by a
+# factor beside a cloze, and to a total for heads alone. Both were fitted to one-shot draws from six training sets.
+_ONE_SHOT_FACTOR, _ONE_SHOT_TOTAL = 1.5, 18.0
+# Additive smoothing of the label prior. It is heavy because people pick their examples unevenly.
 _PSEUDO_COUNT = 10
-_MOST_CELLS = 500_000
+_MOST_SCORES = 500_000  # rows times labels; a few weights need no more
 # A model stays if it lowers the rows' summed loss by more than this, in nats.
 _LEAST_GAIN, _LEAST_GAIN_A_ROW = 1.0, 0.004
 _ROWS_TO_DROP_AN_ENCODER, _ROWS_TO_DROP_THE_CLOZE = 12, 200
@@ -30,20 +32,23 @@ class Stack:
     candidates: list[Candidate]
     weights: dict[BaseLearner, float]
     offset: Array  # [labels]
-    loss: float
+    loss: float  # the negative log-posterior
 
     def held_out(self) -> Array:
-        """[rows, labels]"""
+        """[validated rows, labels]: out-of-fold scores."""
         return self.offset + sum(weight * learner.held_out for learner, weight in self.weights.items())
 
 
-def choose(by_model: LearnersByModel, folds: Folds, rows: Array) -> Stack:
-    """The best stack of at most one cloze and any encoders, as judged on `rows`, which is a mask."""
+def select_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = True) -> Stack:
+    """Model selection: the cloze with the lowest loss, and then backward elimination of models that add too little.
+
+    `rows` is a mask of the validated rows to judge by.
+    """
 
     def stack(candidates: list[Candidate]) -> Stack:
-        return weigh({candidate: by_model[candidate] for candidate in candidates}, folds, rows)
+        return fit_stack({candidate: by_model[candidate] for candidate in candidates}, folds, rows)
 
-    count = (rows & folds.testable).sum()
+    count = (folds.validation.testable & rows).sum()
     encoders = [candidate for candidate in by_model if not candidate.is_cloze]
     stacks = [stack([candidate, *encoders]) for candidate in by_model if candidate.is_cloze] or [stack(encoders)]
     best = min(stacks, key=lambda each: each.loss) if count else stacks[0]
@@ -59,7 +64,7 @@ def choose(by_model: LearnersByModel, folds: Folds, rows: Array) -> Stack:
 
 def has_room_to_gain(by_model: LearnersByModel, folds: Folds) -> bool:
     """Whether one more model is worth running. It seldom removes more than a third of the loss."""
-    count, loss = folds.testable.sum(), choose(by_model, folds, np.ones_like(folds.testable)).loss
+    count, loss = folds.validation.testable.sum(), select_stack(by_model, folds).loss
     return count < _ROWS_TO_DROP_AN_ENCODER or loss / 3 >= _least_gain(count)
 
 
@@ -67,42 +72,57 @@ def _least_gain(rows: int) -> float:
     return _LEAST_GAIN + _LEAST_GAIN_A_ROW * rows
 
 
-def weigh(by_model: LearnersByModel, folds: Folds, rows: Array) -> Stack:
-    """The likeliest weights, none below zero. With few rows they stay near their usual values."""
+def fit_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = True) -> Stack:
+    """One non-negative weight for each learner: the MAP estimate of a logistic regression, under a Student-t prior.
+
+    With few rows the weights stay near the prior's centre, and its heavy tails let many rows take them far from it.
+    Their sum acts as an inverse temperature, so this also calibrates the probabilities.
+    """
     learners = [learner for learners in by_model.values() for learner in learners]
-    is_multi, labels = folds.kind == "multi-label", folds.targets.shape[1]
-    judged = np.flatnonzero(rows & folds.testable)
-    indices = judged[: max(_MOST_CELLS // labels, 500)]
-    votes = np.stack([learner.held_out[indices] for learner in learners], axis=-1).astype(
-        np.float64
-    )  # [rows, labels, learners]
-    # Heads alone must carry the whole decision, which takes more weight the more labels there are.
-    has_cloze = any(learner.feature == "scores" for learner in learners)
-    head_weight = _HEAD_WEIGHT if has_cloze else (_HEAD_WEIGHT + 3 * np.log(labels)) / len(learners)
-    usual = np.array([_CLOZE_WEIGHT if learner.feature == "scores" else head_weight for learner in learners])
-    offset = np.zeros(labels)
+    is_multi, labels, validation = folds.kind == "multi-label", len(folds.counts), folds.validation
+    usable = np.flatnonzero(validation.testable & rows)
+    used = usable[: max(_MOST_SCORES // labels, 500)]
+    # [rows, labels, learners]
+    inputs = np.stack([learner.held_out[used] for learner in learners], axis=-1).astype(np.float64)
+    prior, offset = _prior_weights(learners, folds), np.zeros(labels)
     if is_multi:
-        # One more learner says no to every label, which sets how many a row gets.
-        votes, usual = np.concatenate([votes, -np.ones_like(votes[..., :1])], axis=-1), np.append(usual, 1.0)
-        offset = np.log((folds.counts + 0.5) / (len(folds.targets) - folds.counts + 0.5))
-    targets, balance = folds.targets[indices], folds.balance[indices]
-    # Scaled to the number of rows that they are worth.
-    balance = (
-        balance[:, None] * balance.sum() / max(np.square(balance).sum(), 1e-9) * len(judged) / max(len(indices), 1)
-    )
+        # An intercept that all labels share, which sets how many a row gets.
+        inputs, prior = np.concatenate([inputs, -np.ones_like(inputs[..., :1])], axis=-1), np.append(prior, 1.0)
+        offset = np.log((folds.counts + 0.5) / (len(folds.numbers) - folds.counts + 0.5))
+    targets, row_weights = validation.targets[used], validation.weights[used, None]
+    # They add up to Kish's effective sample size of all the usable rows.
+    row_weights *= row_weights.sum() / max(np.square(row_weights).sum(), 1e-9) * len(usable) / max(len(used), 1)
 
     def loss_and_gradient(weights: Array) -> tuple[float, Array]:
-        scores, surprise = votes @ weights + offset, (weights - usual) / (_SPREAD * usual)
+        scores = inputs @ weights + offset
         logs = log_sigmoid(scores) if is_multi else log_softmax(scores)
         losses = -(logs - (1 - targets) * scores) if is_multi else -targets * logs
-        gradient = np.tensordot(balance * (np.exp(logs) - targets), votes, axes=2)
-        odds = 1 + np.square(surprise) / _TAILS
-        penalty, slope = (_TAILS + 1) / 2 * np.log(odds).sum(), (_TAILS + 1) / _TAILS * surprise / odds
-        return (balance * losses).sum() + penalty, gradient + slope / (_SPREAD * usual)
+        gradient = np.tensordot(row_weights * (np.exp(logs) - targets), inputs, axes=2)
+        penalty, slope = _student_t_penalty(weights, prior)
+        return (row_weights * losses).sum() + penalty, gradient + slope
 
-    found = minimize(loss_and_gradient, usual, jac=True, method="L-BFGS-B", bounds=[(0, None)] * len(usual))
+    found = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B", bounds=[(0, None)] * len(prior))
     if is_multi:
         offset = offset - found.x[-1]
     elif folds.kind == "single-label":
         offset = np.log(folds.counts + _PSEUDO_COUNT)
     return Stack(list(by_model), dict(zip(learners, found.x.tolist(), strict=False)), offset, found.fun)
+
+
+def _prior_weights(learners: Sequence[BaseLearner], folds: Folds) -> Array:
+    """[learners]: the centre of the prior."""
+    is_one_shot = folds.validation.is_one_shot
+    if any(learner.feature == "scores" for learner in learners):
+        usual = np.array([_CLOZE_WEIGHT if learner.feature == "scores" else _HEAD_WEIGHT for learner in learners])
+        return usual * _ONE_SHOT_FACTOR if is_one_shot else usual
+    # Heads alone must carry the whole decision, which takes more weight the more labels there are.
+    total = _HEAD_WEIGHT + 3 * np.log(len(folds.counts))
+    return np.full(len(learners), (max(total, _ONE_SHOT_TOTAL) if is_one_shot else total) / len(learners))
+
+
+def _student_t_penalty(weights: Array, centre: Array) -> tuple[float, Array]:
+    """The prior's negative log-density, up to a constant, and its gradient."""
+    scale = _PRIOR_SCALE * centre
+    deviation = (weights - centre) / scale
+    base = 1 + np.square(deviation) / _PRIOR_FREEDOM
+    return (_PRIOR_FREEDOM + 1) / 2 * np.log(base).sum(), (1 + 1 / _PRIOR_FREEDOM) * deviation / base / scale

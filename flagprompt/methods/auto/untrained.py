@@ -1,4 +1,4 @@
-"""auto with no labelled rows: the label names are all that it has."""
+"""auto with no labelled rows: zero-shot classification by the labels' names."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from flagprompt.cloze.default_patterns import label_texts
-from flagprompt.errors import FlagpromptError
-from flagprompt.methods.auto.candidates import find_candidates
-from flagprompt.methods.auto.learning import name_embeddings, read
+from flagprompt.errors import FlagpromptError, listing
+from flagprompt.methods.auto.candidates import Candidate, find_candidates
+from flagprompt.methods.auto.features import check_input_form, extract, name_embeddings
+from flagprompt.methods.auto.rows import has_text
 from flagprompt.methods.job import Job
 from flagprompt.models import Hardware
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, ScoringOptions, TrainingOptions
@@ -20,8 +21,10 @@ from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example, Task
 from flagprompt.utils.reporting import log
 
+# Each is shared by all the models of its kind.
 _CLOZE_WEIGHT, _NAMES_WEIGHT, _NAMES_WEIGHT_ALONE = 0.45, 3.0, 10.0
 _ROWS_TO_TELL_LANGUAGE = 2000
+_OPTIONS_FOR_RANKS = ("model_parallel_size", "deepspeed_config", "rank_timeout")
 
 
 def from_labels(
@@ -34,38 +37,96 @@ def from_labels(
     auto: AutoOptions | None = None,
     options: ScoringOptions | None = None,
 ) -> Predictor:
-    """`sample` only shows which languages the rows are in. `unlabeled` rows give a better calibration."""
+    """Build a zero-shot classifier from the names of a task's labels, with no labelled rows.
+
+    A language model scores each name as the answer to a cloze, and a sentence encoder gives the cosine similarity of
+    the text and each name. The two are added with fixed weights.
+
+    Args:
+        task: A single-label or multi-label task. Its labels' names, or their descriptions, must say what they mean.
+        model: A language model or a sentence encoder, as a name on the hub or a folder. By default, the models are
+            picked by the number of labels and the rows' languages.
+        sample: Rows like those to be classified. They only show which languages the default models must read.
+        unlabeled: Rows to calibrate on: the scores are shifted so that, over these rows, no label is preferred.
+        prompt: The patterns, the length limit and calibration. With `calibrate=True` and no `unlabeled` rows,
+            content-free inputs such as "N/A" are calibrated on. Several patterns are averaged.
+        auto: Sentence encoders to use, or `fast=True` for one small encoder alone.
+        options: The device, precision and batch size.
+
+    Returns:
+        A predictor for the task's labels.
+
+    Raises:
+        FlagpromptError: If the task has no classes, their names are only codes such as 0 and 1, a named model can't
+            compare the rows with the names, or an option would have no effect.
+
+    Example:
+        >>> from flagprompt import Task, from_labels
+        >>> task = Task(name="tickets", fields=("text",), labels=("billing", "delivery", "praise"))
+        >>> [prediction] = from_labels(task).predict(["I was charged twice."])
+        >>> prediction.label in task.labels
+        True
+    """
     prompt, options = prompt or PromptOptions(), options or ScoringOptions()
+    _check_arguments(task, unlabeled, prompt, options)
+    unlabeled = list(filter(has_text, unlabeled))
+    job = Job(
+        task, model, (), None, unlabeled, prompt, auto or AutoOptions(), MethodOptions(), TrainingOptions.of(options)
+    )
+    clozes, encoders = _pick(job, [*islice(sample, _ROWS_TO_TELL_LANGUAGE), *unlabeled[:_ROWS_TO_TELL_LANGUAGE]])
+    used = clozes + encoders
+    check_input_form(job, used)
+
+    terms = [("scores", HeadTerm(np.full(len(task.labels), _CLOZE_WEIGHT / len(clozes), np.float32))) for _ in clozes]
+    weight = _NAMES_WEIGHT if clozes else _NAMES_WEIGHT_ALONE
+    embedded = (name_embeddings(job, candidate) for candidate in encoders)
+    terms += [("embedding", _cosine_term(names, weight / len(encoders))) for names in embedded if names is not None]
+    head = Head({f"{index}.{name}": term for index, (name, term) in enumerate(terms)}, np.zeros(len(task.labels)))
+    # Content-free calibration is not the default, since it does the default models as much harm as good.
+    if prompt.calibrate or unlabeled:
+        features = extract(job, used, calibration_rows(task, unlabeled)).values()
+        named = {f"{index}.{name}": found[name] for index, found in enumerate(features) for name in found}
+        head.bias = -log_softmax(head.scores(named)).mean(axis=0)
+    head.labels_compete[:] = task.kind == "multi-label"
+    log.info("scoring by the labels' names, with %s", " and ".join(dict.fromkeys(each.model_name for each in used)))
+    return StackedPredictor(task=task, options=options, views=[each.view for each in used], head=head)
+
+
+def _check_arguments(task: Task, unlabeled: Sequence[Example], prompt: PromptOptions, options: ScoringOptions) -> None:
+    if unused := [f"--{name.replace('_', '-')}" for name in _OPTIONS_FOR_RANKS if name in options.changed()]:
+        raise FlagpromptError(f"scoring by the labels' names runs in one process; leave out {listing(unused)}")
     Hardware.choose(options)  # fails before anything is downloaded
+    if task.kind in ("choice", "regression"):
+        raise FlagpromptError(f"a {task.kind} task has no label names to score by; use its PVPs and a language model")
     if label_texts(task) is None:
         raise FlagpromptError(
             "with no examples, the labels' names must say what they mean; rename them, or add --describe LABEL=WORDS"
         )
-    job = Job(
-        task, model, (), None, unlabeled, prompt, auto or AutoOptions(), MethodOptions(), TrainingOptions.of(options)
-    )
-    tried = find_candidates(job, [*islice(sample, _ROWS_TO_TELL_LANGUAGE), *unlabeled[:_ROWS_TO_TELL_LANGUAGE]])
-    clozes = [each for each in tried if each.is_cloze and each.view[0].strategy.pvp.verbalizer][:1]
-    encoders = [each for each in tried if not each.is_cloze and not task.is_pair][: 1 if clozes else None]
+    if unlabeled and prompt.calibrate is False:
+        raise FlagpromptError("--unlabeled is only for calibration; leave out either it or --no-calibrate")
+    if unlabeled and not any(map(has_text, unlabeled)):
+        raise FlagpromptError("no row of --unlabeled has any text to calibrate on")
+
+
+def _pick(job: Job, sample: Sequence[Example]) -> tuple[list[Candidate], list[Candidate]]:
+    """The clozes and the encoders to use: all that were asked for, or else the first of each."""
+    candidates, is_named = find_candidates(job, sample), bool(job.model or job.auto.embedding_model)
+    clozes = [each for each in candidates if each.is_cloze and each.view[0].strategy.pvp.verbalizer]
+    clozes = clozes if job.prompt.pattern else clozes[:1]
+    encoders = [each for each in candidates if not each.is_cloze and not job.task.is_pair]
+    encoders = encoders[:1] if clozes and not is_named else encoders
     if not clozes + encoders:
         raise FlagpromptError("no model at hand can compare these rows with the labels' names; train on a few examples")
-
-    terms = [("scores", HeadTerm(np.full(len(task.labels), _CLOZE_WEIGHT, dtype=np.float32))) for _ in clozes]
-    weight = _NAMES_WEIGHT if clozes else _NAMES_WEIGHT_ALONE / len(encoders)
-    embedded = (name_embeddings(job, candidate) for candidate in encoders)
-    terms += [("embedding", _likeness_term(names, weight)) for names in embedded if names is not None]
-    head = Head({f"{index}.{name}": term for index, (name, term) in enumerate(terms)}, np.zeros(len(task.labels)))
-    # Calibrating on content-free inputs does this model as much harm as good.
-    if prompt.calibrate or unlabeled:
-        features = read(job, clozes + encoders, calibration_rows(task, unlabeled)).values()
-        named = {f"{index}.{name}": found[name] for index, found in enumerate(features) for name in found}
-        head.bias = -log_softmax(head.scores(named)).mean(axis=0)
-    head.labels_compete[:] = task.kind == "multi-label"
-    log.info("scoring by the labels' names, with %s", " and ".join(each.model_name for each in clozes + encoders))
-    return StackedPredictor(task=task, options=options, views=[each.view for each in clozes + encoders], head=head)
+    unused = {each.model_name for each in candidates} - {each.model_name for each in clozes + encoders}
+    if is_named and unused:
+        raise FlagpromptError(
+            f"{listing(sorted(unused))} can't compare these rows with the labels' names; "
+            "leave it out, or train on a few examples"
+        )
+    return clozes, encoders
 
 
-def _likeness_term(names: Array, weight: float) -> HeadTerm:
-    """Cosines, in units of how far the names lie apart, since encoders differ in that several times over."""
+def _cosine_term(names: Array, weight: float) -> HeadTerm:
+    """Cosine similarity to each name, over the names' variance, which differs severalfold between encoders."""
     offsets = names - names.mean(axis=0)
     return HeadTerm((weight * offsets / max(np.square(offsets).sum(axis=1).mean(), 1e-3)).T)

@@ -1,0 +1,96 @@
+"""Which of the given rows auto learns from. Blank texts and copies of other rows carry no evidence."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
+from pathlib import Path
+
+from flagprompt.errors import FlagpromptError
+from flagprompt.methods.job import Job
+from flagprompt.models import EncoderModel
+from flagprompt.options import AutoOptions
+from flagprompt.tasks import Dataset, Example, Task
+from flagprompt.tasks.data.training_rows import training_rows
+from flagprompt.tasks.examples import as_text
+from flagprompt.tasks.sampling import sample_rows
+from flagprompt.utils.reporting import counted, log
+
+_UNLABELED_SAMPLE = 2000
+# Self-training reads no more than it can in a short while. A text is cut to the model's length, so it costs no more.
+_FEWEST_TO_SELF_TRAIN, _MOST_TO_SELF_TRAIN = 50, 1000
+_MOST_CHARACTERS, _MOST_CHARACTERS_A_ROW = 100_000, 2000
+
+
+def has_text(row: Example) -> bool:
+    return bool(row.choices) or any(text.strip() for text in row.fields.values())
+
+
+def labelled_rows(job: Job) -> list[Example]:
+    """The distinct labelled rows that have text. The first few hundred are a stratified sample of them."""
+    task, given, source = job.task, job.train, getattr(job.train, "source", "the training set")
+    if blank := sum(row.label is not None and not has_text(row) for row in given):
+        if blank == sum(row.label is not None for row in given):
+            raise FlagpromptError(f"no labelled row of {source} has any text; name its column with --text-column")
+        log.warning("left out %s with no text", counted(blank, "labelled row"))
+        given = Dataset(filter(has_text, given), f"{source} that has text", "", ())
+    rows = _distinct(task, training_rows(task, given, is_rest_used=task.kind != "choice"), job.options.seed)
+    if task.kind != "choice" and len({row.folded_digest() for row in rows}) == 1:
+        raise FlagpromptError(f"every labelled row of {source} has the same text; name its column with --text-column")
+    return rows
+
+
+def unlabeled_rows(job: Job, labelled: Sequence[Example]) -> list[Example]:
+    """A seeded sample of the new texts without a label.
+
+    A copy of a labelled row is left out, since self-training would show the head a row that its fold holds out.
+    """
+    known = {row.folded_digest() for row in labelled}
+    given = [*(row for row in job.train if row.label is None), *job.unlabeled]
+    new = (row for row in given if has_text(row) and row.folded_digest() not in known)
+    rows = list({row.folded_digest(): row for row in sample_rows(new, _UNLABELED_SAMPLE, job.options.seed)}.values())
+    if job.unlabeled and not rows:
+        raise FlagpromptError("every row of --unlabeled is blank or repeats a labelled row; leave it out")
+    return rows
+
+
+def self_training_rows(job: Job, unlabeled: Sequence[Example], labelled: int) -> list[Example]:
+    """Those of the unlabeled rows that are worth self-training on, beside so many labelled ones."""
+    lengths = (min(sum(map(len, row.fields.values())), _MOST_CHARACTERS_A_ROW) for row in unlabeled)
+    count = len(list(takewhile(lambda total: total <= _MOST_CHARACTERS, accumulate(lengths))))
+    rows = list(unlabeled[: min(count, _MOST_TO_SELF_TRAIN)])
+    is_their_only_use = job.unlabeled and (job.model or job.auto.embedding_model)
+    is_worth_it = is_their_only_use or len(rows) >= max(_FEWEST_TO_SELF_TRAIN, labelled / 2)
+    if rows and is_worth_it and _can_self_train(job.task, job.model):
+        return rows
+    if job.unlabeled:
+        log.info("the unlabeled rows only show which languages to expect")
+    return []
+
+
+def takes_unlabeled(task: Task, model: str | Path | None, auto: AutoOptions) -> bool:
+    """Whether unlabeled rows can have an effect: on the choice of models by language, or through self-training."""
+    return task.kind != "choice" and (not (model or auto.embedding_model) or _can_self_train(task, model))
+
+
+def _can_self_train(task: Task, model: str | Path | None) -> bool:
+    return task.kind == "single-label" and not task.is_pair and (not model or EncoderModel.is_one(model))
+
+
+def _distinct(task: Task, examples: Sequence[Example], seed: int) -> list[Example]:
+    """The rows in a seeded order, without those that repeat another's label and, but for case and spacing, its text.
+
+    The labels alternate, so that the first few hundred rows are a stratified sample. The given order changes nothing.
+    """
+
+    def rank(row: Example) -> tuple[int, str]:
+        # Multiplying by an odd number permutes the signed 64-bit digests.
+        return (row.digest() * (2 * int(seed) + 1) + 2**63) % 2**64, as_text(row.label)
+
+    distinct = {(row.folded_digest(), as_text(row.label)): row for row in sorted(examples, key=rank)}
+    seen: Counter[str] = Counter()
+    placed = []
+    for (_, label), row in distinct.items():
+        stratum = "" if task.kind == "regression" else label
+        seen[stratum] += 1
+        placed.append((seen[stratum], stratum, row))
+    return [row for *_, row in sorted(placed, key=lambda each: each[:2])]
