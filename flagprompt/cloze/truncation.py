@@ -102,7 +102,6 @@ def _framed(tokenizer: TokenizerAdapter, segments: Sequence[list[int]], blank: i
         after = after + separator + ids
     if tokenizer.form.instruction:
         return Encoded(before + closing, [])
-    if tokenizer.form.left_to_right and not before:
-        # The first word needs something to be predicted from.
+    if tokenizer.form.predicts_first_word and not before:
         before = [tokenizer.get_command("CLS").id]
     return Encoded(before, after + closing)

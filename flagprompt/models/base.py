@@ -15,13 +15,15 @@ from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models.adapters import ADAPTER_FILE, attach, save_trained
+from flagprompt.models.checksums import fingerprint, sampled_fingerprint
 from flagprompt.models.families.detection import find_family
 from flagprompt.models.families.family import Family
 from flagprompt.models.families.layout import Shape, Term
 from flagprompt.models.fastpaths import onednn
 from flagprompt.models.hardware import Hardware
-from flagprompt.models.loading import fingerprint, quietly, save_network
+from flagprompt.models.loading import quietly, save_network
 from flagprompt.options import Adapter
+from flagprompt.utils.encoder_config import network_folder
 from flagprompt.utils.hub import Source
 
 T = TypeVar("T")
@@ -62,6 +64,7 @@ class Model(nn.Module, ABC):
     def __init__(self, source: Source, family: Family, tokenizer: TokenizerAdapter) -> None:
         super().__init__()
         self.source, self.family, self.tokenizer = source, family, tokenizer
+        self.tokenizer_path: Path | None = None  # if the tokenizer is not the checkpoint's own
         self.hardware = Hardware(torch.device("cpu"), "fp32")
         self.trained_as: str | None = None  # names the training that changed the weights since they were read
         self.placement: Placement | None = None
@@ -99,13 +102,41 @@ class Model(nn.Module, ABC):
         return super().train(mode)
 
     @property
+    def checksum(self) -> str:
+        """Differs between any two models that could score differently. Large weights take a while to hash."""
+        start = self.trained_as or (self._adapter_file and fingerprint(self._adapter_file))
+        described = (self.files_checksum, start, self.tokenizer.form.legacy_frame)
+        return sha256(repr(described).encode()).hexdigest()[:16]
+
+    @property
+    def files_checksum(self) -> str:
+        """Of the checkpoint and the tokenizer that it was read from. The hub's commit stands for its files."""
+        own = self.source.revision or fingerprint(self.source.folder)
+        return own if self.tokenizer_path is None else f"{own}+{fingerprint(self.tokenizer_path)}"
+
+    @property
     def identity(self) -> str:
+        """What settings of format 1 have in place of `checksum`. It can miss a change."""
         start = self._adapter_file and sha256(self._adapter_file.read_bytes()).hexdigest()[:16]
-        return self.trained_as or start or fingerprint(self.source.folder)
+        weights = self.trained_as or start or sampled_fingerprint(network_folder(self.source.folder))
+        # Work that was begun with other tokens around the input is other work.
+        now, then = (
+            (each.frame, self.family.decoder_opening(each))
+            for each in (self.tokenizer, self._reformed(legacy_frame=True))
+        )
+        return weights if now == then else f"{weights}-reframed"
+
+    def use_legacy_frame(self) -> None:
+        """Frame inputs as a run of format 1 was fitted on them."""
+        self.tokenizer = self._reformed(legacy_frame=True)
+
+    def _reformed(self, **changes: Any) -> TokenizerAdapter:
+        return TokenizerAdapter(self.tokenizer.vocabulary, replace(self.tokenizer.form, **changes))
 
     def read_network(self) -> Any:
         """A new network whose weights are mapped from the files, as stored. They take no memory until they change."""
-        with located(self.source.name), torch.inference_mode(False):
+        # New weights follow torch's seed, and leave its generator where the caller had it.
+        with located(self.source.name), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             network = self._load()
             onednn.install(network)
             if self.adapter is not None:
@@ -118,8 +149,7 @@ class Model(nn.Module, ABC):
             raise FlagpromptError("an adapter goes on a model as it was loaded, and this one has changed since")
         self.adapter, self._adapter_file, self._network = adapter, saved_in and saved_in / ADAPTER_FILE, None
         if adapter.soft_tokens:
-            form = replace(self.tokenizer.form, soft_tokens=adapter.soft_tokens)
-            self.tokenizer = TokenizerAdapter(self.tokenizer.vocabulary, form)
+            self.tokenizer = self._reformed(soft_tokens=adapter.soft_tokens)
 
     def whole_network(self) -> Any:
         """The network in memory if there is a whole one, else one from the files."""
@@ -165,6 +195,7 @@ class Model(nn.Module, ABC):
             self._adapter_file = folder.resolve() / ADAPTER_FILE
             return
         self.source, self.family = self.source._replace(revision=None, folder=folder.resolve()), find_family(folder)
+        self.tokenizer_path = None
 
     def save(self, folder: Path) -> None:
         """Write a folder that transformers can load too, or with an adapter, only what is trained."""
@@ -186,7 +217,7 @@ class Model(nn.Module, ABC):
         if set(range(rows, vocabulary.size)) - vocabulary.reserved:
             raise FlagpromptError(f"the tokenizer has {vocabulary.size:,} tokens, but the model only {rows:,}")
         if len(self.tokenizer) > rows:
-            with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            with quietly(), torch.no_grad():
                 network.resize_token_embeddings(len(self.tokenizer), mean_resizing=False)
                 # The mean, not a random draw, so that every load gives the same model.
                 for layer in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):

@@ -45,12 +45,16 @@ class ClozeModel(Model):
             for architecture in family.config.architectures or []:
                 if architecture.endswith(_OTHER_HEADS):
                     raise FlagpromptError(f"it is a {architecture}, with no language-model head to fill a blank")
+            if family.name == "causal" and _sees_ahead(family.config.get_text_config()):
+                raise FlagpromptError("its config turns on bidirectional attention, so it would see its own answers")
             if tokenizer is None:
                 return cls(source, family, family.tokenizer(str(name), source.folder, input_form))
         with located(tokenizer):
             path = Path(tokenizer) if Path(tokenizer).is_file() else fetch(tokenizer, weights=False).folder
             # With another tokenizer, the hub's name no longer describes the model.
-            return cls(source._replace(revision=None), family, family.tokenizer(str(name), path, input_form))
+            model = cls(source._replace(revision=None), family, family.tokenizer(str(name), path, input_form))
+            model.tokenizer_path = path.resolve()
+            return model
 
     def _load(self) -> nn.Module:
         network = self.family.load(self.source.folder)
@@ -152,6 +156,11 @@ class ClozeModel(Model):
         if self.tokenizer.added:
             logits = logits.index_fill(1, self._tensor(list(self.tokenizer.added)), -torch.inf)
         return logits, request
+
+
+def _sees_ahead(config: Any) -> bool:
+    is_both_ways = getattr(config, "use_bidirectional_attention", False) in (True, "all")
+    return is_both_ways or getattr(config, "is_causal", True) is False
 
 
 def _as_laid_out(record: Record, batch: Batch, shared: int) -> Record:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
-from hashlib import sha256
+from logging import Logger
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,21 +15,26 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.models.checksums import fingerprint as fingerprint
 from flagprompt.utils.hub import weight_files
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
     """Transformers' load reports alarm users over unused heads; what matters in them becomes an error here."""
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    # Its switch for progress bars also throws the hub's, which couldn't be put back as it was.
+    with errors_only(logging.get_logger("transformers")), patch.object(logging, "_tqdm_active", False):
+        yield
+
+
+@contextmanager
+def errors_only(logger: Logger) -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+        logger.setLevel(level)
 
 
 def check_files(folder: Path) -> None:
@@ -41,18 +46,6 @@ def check_files(folder: Path) -> None:
     for file in weight_files(folder) or [folder / "model.safetensors"]:
         if not file.is_file():
             raise FlagpromptError(f"its weights are missing: there is no {file.name}")
-
-
-def fingerprint(folder: Path) -> str:
-    """Tells checkpoints apart from their configs and samples of their weights, without reading gigabytes."""
-    digest = sha256((folder / "config.json").read_bytes())
-    for path in weight_files(folder):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // 256, 4096)):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
 
 
 def load_config(folder: Path) -> Any:

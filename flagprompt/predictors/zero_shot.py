@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flagprompt.cloze import collate_strategy
+from flagprompt.errors import FlagpromptError
 from flagprompt.models import ClozeModel, Hardware
 from flagprompt.options import DEFAULT_MODEL, PromptOptions, ScoringOptions
 from flagprompt.predictors.base import Predictor
@@ -23,9 +24,18 @@ def zero_shot(
     """A predictor from a task's PVPs and a frozen model. `unlabeled` rows give a better calibration."""
     task, prompt, options = load_task(task), prompt or PromptOptions(), options or ScoringOptions()
     Hardware.choose(options)  # fails before anything is downloaded
+    calibrates = prompt.calibrate or (prompt.calibrate is None and task.kind == "single-label")
+    if unlabeled and not calibrates:
+        raise FlagpromptError(
+            "unlabeled rows serve only to calibrate, which is off; add --calibrate, or leave them out"
+        )
     pvps = [task.pvp(index) for index in prompt.pattern or range(len(task.pvps) or 1)]
     if not isinstance(model, ClozeModel):
         model = ClozeModel.from_pretrained(model, input_form=prompt.input_form)
+    elif prompt.input_form not in ("auto", "instruction" if model.tokenizer.form.instruction else "cloze"):
+        raise FlagpromptError(
+            f"the model was loaded for another input form; pass input_form={prompt.input_form!r} to from_pretrained"
+        )
     members = [
         TorchScorer(
             task=task,
@@ -36,6 +46,6 @@ def zero_shot(
         for pvp in pvps
     ]
     predictor = members[0] if len(members) == 1 else Ensemble(task=task, options=options, members=members)
-    if prompt.calibrate or (prompt.calibrate is None and task.kind == "single-label"):
+    if calibrates:
         calibrate(predictor, unlabeled)
     return predictor

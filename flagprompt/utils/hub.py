@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatch
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.utils.encoder_config import MODULES_FILE, list_modules, network_folder
 
 # In order of preference: the single file, then the index of its shards.
 _WEIGHT_FILES = (
@@ -17,7 +19,6 @@ _WEIGHT_FILES = (
 )
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.spm")
-POOLING_FILE = "1_Pooling/config.json"  # where sentence-transformers says how states become an embedding
 _SECONDS_TO_ANSWER = 10
 
 
@@ -27,28 +28,19 @@ class Source(NamedTuple):
     folder: Path
 
 
-def fetch(name: str | Path, revision: str | None = None, weights: bool = True) -> Source:
+def fetch(name: str | Path, revision: str | None = None, weights: bool = True, modules: bool = False) -> Source:
+    """`modules` asks for sentence-transformers' files too, which plain transformers leaves out of the cache."""
     path = Path(name).expanduser()
-    if path.is_dir():
+    folder = None if path.is_dir() and revision is None else _cached(str(name), revision)
+    if folder is None and path.is_dir():
+        if revision is not None:
+            raise FlagpromptError(f"it is a folder, which has no revision {revision}")
         return Source(str(name), None, path.resolve())
-
-    from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        config = try_to_load_from_cache(str(name), "config.json", revision=revision)
-    except HFValidationError:
-        raise FlagpromptError("there is no such folder") from None
-    folder = Path(config).parent if isinstance(config, str) else None
-    if folder is None or not _is_complete(folder, weights):
-        try:
-            listed = HfApi().model_info(str(name), revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
-            wanted = _wanted([file.rfilename for file in listed], weights)
-            folder = Path(str(snapshot_download(str(name), revision=revision, allow_patterns=wanted)))
-        except Exception as error:  # the HTTP client's errors share no base with the hub's
-            raise FlagpromptError(
-                f"it is not a folder, is not in the cache, and can't be had from the hub ({first_line(error)})"
-            ) from None
+    if folder is None or not _is_complete(network_folder(folder), weights):
+        folder = _download(str(name), revision, weights, "it is not a folder, is not in the cache, and")
+    elif modules and not _has_modules(folder):
+        lack = f"the cache lacks its {MODULES_FILE} or its modules, which say how it pools a text, and they"
+        folder = _download(str(name), folder.name, weights, lack)
     return Source(str(name), folder.name, folder)
 
 
@@ -66,16 +58,81 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def _cached(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        found = [try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", MODULES_FILE)]
+    except HFValidationError:
+        if Path(name).expanduser().is_dir():
+            return None
+        raise FlagpromptError("there is no such folder") from None
+    return next((Path(file).parent for file in found if isinstance(file, str)), None)
+
+
 def _is_complete(folder: Path, weights: bool) -> bool:
     files = weight_files(folder)
     has_weights = bool(files) and all(file.is_file() for file in files)
     return any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES) and (has_weights or not weights)
 
 
-def _wanted(files: Collection[str], weights: bool) -> list[str]:
+def _has_modules(snapshot: Path) -> bool:
+    if not (snapshot / MODULES_FILE).is_file():
+        return _absence_mark(snapshot).is_file()
+    return all(
+        (snapshot / module.path / "config.json").is_file()
+        and (not module.has_weights or weight_files(snapshot / module.path))
+        for module in list_modules(snapshot)
+        if module.has_weights or module.kind == "Pooling"
+    )
+
+
+def _absence_mark(snapshot: Path) -> Path:
+    """Where the hub's cache notes that a commit has no `modules.json`, so that nobody has to ask again."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / MODULES_FILE
+
+
+def _download(name: str, revision: str | None, weights: bool, lack: str) -> Path:
+    from huggingface_hub import HfApi, snapshot_download
+
+    try:
+        listed = HfApi().model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
+        files = [file.rfilename for file in listed]
+        folder = Path(str(snapshot_download(name, revision=revision, allow_patterns=_wanted(files, "", weights))))
+        subfolders = [module.path for module in list_modules(folder) if module.path]
+        if wanted := [file for subfolder in subfolders for file in _wanted(files, subfolder, weights)]:
+            snapshot_download(name, revision=folder.name, allow_patterns=wanted)
+    except FlagpromptError:
+        raise
+    except Exception as error:  # the HTTP client's errors share no base with the hub's
+        raise FlagpromptError(_explained(name, error, lack)) from None
+    if MODULES_FILE not in files:
+        with suppress(OSError):  # a shared cache may be read-only
+            _absence_mark(folder).parent.mkdir(parents=True, exist_ok=True)
+            _absence_mark(folder).touch()
+    return folder
+
+
+def _wanted(files: Collection[str], subfolder: str, weights: bool) -> list[str]:
+    names = {file: PurePosixPath(file).name for file in files if PurePosixPath(file).parent == PurePosixPath(subfolder)}
     patterns = list(_SMALL_FILES)
     if weights:
-        is_safe = any(fnmatch(file, "model*.safetensors") for file in files)
+        is_safe = any(fnmatch(name, "model*.safetensors") for name in names.values())
         patterns.append("model*.safetensors" if is_safe else "pytorch_model*.bin")
-    top = [file for file in files if "/" not in file and any(fnmatch(file, pattern) for pattern in patterns)]
-    return top + [POOLING_FILE] * (POOLING_FILE in files)
+    return [file for file, name in names.items() if any(fnmatch(name, pattern) for pattern in patterns)]
+
+
+def _explained(name: str, error: Exception, lack: str) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    causes = (error, error.__cause__)
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return f"it is gated: accept its terms at https://huggingface.co/{name}, then {log_in}"
+    message = f"{lack} can't be had from the hub"
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        return f"{message}, which shows no such model; check the name, or if it is private, {log_in}"
+    if any(getattr(getattr(cause, "response", None), "status_code", None) in (401, 403) for cause in causes):
+        return f"{message} ({first_line(error)}); if it is gated, accept its terms on its page, then {log_in}"
+    return f"{message} ({first_line(error)})"

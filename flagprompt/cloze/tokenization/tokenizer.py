@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -48,6 +49,19 @@ class InputForm:
     encodes_apart: bool = False  # each side of the blank, and each answer, is tokenized as a text of its own
     limit: int | None = None
     soft_tokens: int = 0  # learnt vectors open every input. Their ids count down from -1
+    keeps_frame: bool = False  # a text gets the tokenizer's own special tokens, no more and no fewer
+    lower_case: bool = False
+    # As runs of format 1 were fitted: with no `keeps_frame`, a reasoning block left open, and the decoder's old start.
+    legacy_frame: bool = False
+
+    @property
+    def has_own_frame(self) -> bool:
+        return self.keeps_frame and not self.legacy_frame
+
+    @property
+    def predicts_first_word(self) -> bool:
+        """If so, it needs a token to be predicted from. A left-to-right sentence encoder predicts nothing."""
+        return self.left_to_right and not self.has_own_frame
 
 
 class TokenizerAdapter:
@@ -55,10 +69,12 @@ class TokenizerAdapter:
 
     def __init__(self, tokenizer: Any, form: InputForm | None = None) -> None:
         """`tokenizer` is one of transformers', which is left unchanged."""
-        self.vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else TransformersVocabulary(tokenizer)
+        is_own = isinstance(tokenizer, Vocabulary)
+        self.vocabulary: Vocabulary = tokenizer if is_own else TransformersVocabulary(deepcopy(tokenizer))
         self.form = form or InputForm(has_segments="MASK" in self.vocabulary.own)
         self.added: dict[int, str] = {}
         self.commands = {name: self._settle(name) for name in COMMANDS}
+        self.own_frame = self.vocabulary.frame()
         frame = self._build_frame()
         self.frame = frame._replace(opening=frame.opening + [-1 - index for index in range(self.form.soft_tokens)])
         self.limit = min(filter(None, [self.form.limit, self.vocabulary.limit]), default=None)
@@ -96,10 +112,13 @@ class TokenizerAdapter:
         return CommandToken(name, vocabulary.token(alias), alias, "alias")
 
     def _build_frame(self) -> Frame:
-        form, own = self.form, self.vocabulary.frame()
+        form, own = self.form, self.own_frame
+        if form.instruction and self.vocabulary.has_chat_template and (form.left_to_right or not form.legacy_frame):
+            return self.vocabulary.chat_frame(skips_reasoning=not form.legacy_frame)
+        if form.has_own_frame:
+            return own
         if form.left_to_right:
-            is_chat = form.instruction and self.vocabulary.has_chat_template
-            return self.vocabulary.chat_frame() if is_chat else Frame(own.opening, [], [])
+            return Frame(own.opening, [], [])
         if own.closing:
             return own
         if form.has_segments:
@@ -113,6 +132,9 @@ class TokenizerAdapter:
         some BPE tokenizers put in front of a text.
         """
         texts = [text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text) for text in texts]
+        if self.form.lower_case:
+            # Letter by letter, as tokenizers do it: Python would give a word's last sigma another form.
+            texts = [text.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\u03c3").lower() for text in texts]
         if continues is None or self.form.encodes_apart or not any(continues):
             encoded = self.vocabulary.encode(texts)
         else:

@@ -1,13 +1,18 @@
 """One small interface over transformers' tokenizers and bare SentencePiece files."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from flagprompt.errors import FlagpromptError, first_line
+
+_MESSAGE, _REPLY = "FLAGPROMPTMESSAGE", "FLAGPROMPTREPLY"
+_OPEN_REASONING = re.compile(r"([<\[])((?:\w+:)?(?:think|thinking|thought|reasoning)[>\]])\s*\Z", re.IGNORECASE)
 
 
 class Frame(NamedTuple):
@@ -44,8 +49,11 @@ class Vocabulary(ABC):
     def frame(self) -> Frame:
         return Frame([], [], [])
 
-    def chat_frame(self) -> Frame:
-        """The ids around a user's message, up to where the reply starts."""
+    def set_limit(self, limit: int) -> None:
+        self.limit = limit
+
+    def chat_frame(self, skips_reasoning: bool = True) -> Frame:
+        """The ids around a user's message, up to where the answer starts, behind any block of reasoning."""
         raise FlagpromptError("this tokenizer has no chat template")
 
 
@@ -106,22 +114,37 @@ class TransformersVocabulary(Vocabulary):
                 runs.append([])
         return runs
 
-    def chat_frame(self) -> Frame:
-        slot = "FLAGPROMPTMESSAGE"
+    def set_limit(self, limit: int) -> None:
+        self.limit = self.tokenizer.model_max_length = limit
+
+    def chat_frame(self, skips_reasoning: bool = True) -> Frame:
+        head, _, tail = self._rendered(user=_MESSAGE).partition(_MESSAGE)
+        tail += self._up_to_answer(tail) if skips_reasoning else ""
+        opening, closing = self.tokenizer([head.rstrip(" "), tail], add_special_tokens=False)["input_ids"]
+        return Frame(opening, [], closing)
+
+    def _up_to_answer(self, tail: str) -> str:
+        """What a reasoning model writes after the template's prompt if it answers at once."""
+        with suppress(FlagpromptError):  # a template needn't take a finished exchange
+            exchange = self._rendered(user=_MESSAGE, assistant=_REPLY).partition(_MESSAGE)[2]
+            before, reply, _ = exchange.partition(_REPLY)
+            if reply and before.startswith(tail) and before[len(tail) :].strip():
+                return before[len(tail) :]
+        opened = _OPEN_REASONING.search(tail)
+        return f"\n{opened[1]}/{opened[2]}\n\n" if opened else ""
+
+    def _rendered(self, **turns: str) -> str:
         try:
-            rendered = self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": slot}],
+            return self.tokenizer.apply_chat_template(
+                [{"role": role, "content": content} for role, content in turns.items()],
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt="assistant" not in turns,
                 enable_thinking=False,
                 # Some templates print today's date, which would change the scores overnight.
                 strftime_now=date(2025, 1, 1).strftime,
             )
         except Exception as error:  # Jinja's sandbox has its own, and passes on those of a template's expressions
             raise FlagpromptError(f"its chat template can't be filled in: {first_line(error)}") from None
-        head, _, tail = rendered.partition(slot)
-        opening, closing = self.tokenizer([head.rstrip(" "), tail], add_special_tokens=False)["input_ids"]
-        return Frame(opening, [], closing)
 
 
 class SentencePieceVocabulary(Vocabulary):

@@ -8,7 +8,7 @@ from pathlib import Path
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, probe_strategy
 from flagprompt.cloze.default_patterns import label_texts, probes, text_slots, written_pvps
 from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
-from flagprompt.errors import FlagpromptError
+from flagprompt.errors import FlagpromptError, located
 from flagprompt.methods.auto.languages import other_languages
 from flagprompt.methods.job import Job
 from flagprompt.models import ClozeModel, EncoderModel, Model
@@ -16,6 +16,7 @@ from flagprompt.predictors.single import TorchScorer
 from flagprompt.predictors.stacked import FeatureExtractor
 from flagprompt.tasks import PVP, Example
 from flagprompt.tasks.examples import label_key
+from flagprompt.tasks.pattern import literal
 from flagprompt.utils.reporting import log
 
 LANGUAGE_MODEL = "google/flan-t5-base"
@@ -46,8 +47,10 @@ class Candidate:
 
 def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
     """Clozes, of which one will be kept, and then encoders. `sample` shows what the rows look like."""
-    if job.auto.fast and (job.model or job.auto.embedding_model or job.prompt.pattern):
-        raise FlagpromptError("--fast picks its own model and uses no pattern; leave out one or the other")
+    cloze_flag = _cloze_flag(job)
+    if job.auto.fast and (job.model or job.auto.embedding_model or cloze_flag):
+        other = cloze_flag or ("--model" if job.model else "--embedding-model")
+        raise FlagpromptError(f"--fast picks its own model and uses no pattern; leave out --fast or {other}")
     if job.model or job.auto.embedding_model:
         return _named(job)
     languages = other_languages(sample)
@@ -56,13 +59,20 @@ def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
         log.info("some rows are not in English (%s), so the sentence encoder is a multilingual one", shares)
     encoders = [MULTILINGUAL_ENCODER] if languages else [SMALL_ENCODER] if job.auto.fast else [ENCODER, SMALL_ENCODER]
     clozes = []
-    if job.prompt.pattern or (not job.auto.fast and len(job.task.labels) <= MOST_LISTED_OPTIONS):
+    if cloze_flag or (not job.auto.fast and len(job.task.labels) <= MOST_LISTED_OPTIONS):
         model = ClozeModel.from_pretrained(LANGUAGE_MODEL, input_form=job.prompt.input_form)
         if _can_spell(model, sample):
             clozes = _clozes(job, model)
+        elif cloze_flag:
+            raise FlagpromptError(f"{LANGUAGE_MODEL} can't spell these rows; name another, or leave out {cloze_flag}")
         else:
             log.info("%s can't spell these rows, so it is left out", LANGUAGE_MODEL)
     return clozes + [_encoder(job, name, is_required=bool(languages)) for name in encoders]
+
+
+def _cloze_flag(job: Job) -> str | None:
+    """An option that was given and that only a language model can honour."""
+    return "--pattern" if job.prompt.pattern else None if job.prompt.input_form == "auto" else "--input-form"
 
 
 def _named(job: Job) -> list[Candidate]:
@@ -72,8 +82,8 @@ def _named(job: Job) -> list[Candidate]:
         encoders.insert(0, job.model)
     elif job.model:
         clozes = _clozes(job, ClozeModel.from_pretrained(job.model, input_form=job.prompt.input_form))
-    if job.prompt.pattern and not clozes:
-        raise FlagpromptError("a sentence encoder reads no pattern; leave out --pattern, or name a language model")
+    if (flag := _cloze_flag(job)) and not clozes:
+        raise FlagpromptError(f"a sentence encoder reads no pattern; leave out {flag}, or name a language model")
     required = [Candidate(cloze.view, is_required=True) for cloze in clozes]
     return required + [_encoder(job, name, is_required=True) for name in encoders]
 
@@ -107,10 +117,12 @@ def _clozes(job: Job, model: ClozeModel) -> list[Candidate]:
 def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
     model, task = EncoderModel.from_pretrained(name), job.task
     # E5's models were trained with this in front of every text.
-    prefix = "query: " if re.search(r"\be5\b", str(name).rstrip("/").rpartition("/")[2], re.IGNORECASE) else ""
+    is_e5 = re.search(r"\be5\b", str(name).rstrip("/").rpartition("/")[2], re.IGNORECASE)
+    prefix = literal(model.config.prompt) or ("query: " if is_e5 else "")
     texts = text_slots(task) if task.is_pair else [" ".join(text_slots(task))]
-    limit = min(filter(None, [job.prompt.max_length, model.tokenizer.limit]), default=None)
-    strategies = [head_strategy(task, model.tokenizer, limit, PVP(f"{prefix}{text}{{mask}}")) for text in texts]
+    limit = job.prompt.max_length or model.tokenizer.limit
+    with located(name):
+        strategies = [head_strategy(task, model.tokenizer, limit, PVP(f"{prefix}{text}{{mask}}")) for text in texts]
     return Candidate([_part(job, model, strategy) for strategy in strategies], is_required)
 
 

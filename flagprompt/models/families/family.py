@@ -66,6 +66,10 @@ class Family(ABC):
         """Whether answers are read from rows that are the same for every example."""
         return False
 
+    def decoder_opening(self, tokenizer: TokenizerAdapter) -> list[int]:
+        """The ids that a separate decoder is fed first, whatever the record."""
+        return []
+
     def is_instruction_tuned(self, name: str, vocabulary: Vocabulary) -> bool:
         return False
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
-from flagprompt.cloze.tokenization.vocabularies import Vocabulary
+from flagprompt.cloze.tokenization.vocabularies import TransformersVocabulary, Vocabulary
 from flagprompt.models.families.family import Family
 from flagprompt.models.families.layout import Layout, Rows, Shape, Slot, text_inputs
 from flagprompt.models.families.packing import PACKED_TOKENS, PackedRow, packed_shape, visibility
@@ -26,6 +25,8 @@ _T5_PLAN = TensorPlan(
     counts=("num_heads", "d_ff"),
     sizes=("n_heads", "inner_dim"),
 )
+# Trained to start from the token that closes a text, which names its language.
+_STARTS_FROM_LAST = ("mbart", "plbart")
 
 
 class Seq2Seq(Family):
@@ -36,7 +37,9 @@ class Seq2Seq(Family):
 
     @classmethod
     def recognises(cls, config: Any) -> bool:
-        return config.model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        # The mapping also lists speech models with no encoder for text. A T5 that was saved as an encoder is still one.
+        has_encoder = config.is_encoder_decoder or config.model_type in cls.plain_output_types
+        return has_encoder and config.model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
 
     @property
     def learning_rate(self) -> float:
@@ -47,12 +50,14 @@ class Seq2Seq(Family):
         # A config has no flag for it. FLAN-T5's is T5 1.1's (gated) with a key left over from T5 1.0.
         has_flan_config = getattr(self.config, "is_gated_act", False) and hasattr(self.config, "n_positions")
         last_name = name.rstrip("/").rpartition("/")[2]
-        return has_flan_config or bool(re.search(r"flan|instruct|\bm?t0", last_name, re.IGNORECASE))
+        is_named_so = bool(re.search(r"flan|instruct|\bm?t0", last_name, re.IGNORECASE))
+        return has_flan_config or is_named_so or vocabulary.has_chat_template
 
     def form(self, vocabulary: Vocabulary, instruction: bool) -> InputForm:
+        keeps_frame = isinstance(vocabulary, TransformersVocabulary)  # a bare SentencePiece file has none
         if instruction:
-            return InputForm(blank_width=0, instruction=True, limit=self.limit)
-        return InputForm(feeds=("MASK",), blank_width=1, limit=self.limit)
+            return InputForm(blank_width=0, instruction=True, limit=self.limit, keeps_frame=keeps_frame)
+        return InputForm(feeds=("MASK",), blank_width=1, limit=self.limit, keeps_frame=keeps_frame)
 
     def load(self, folder: Path) -> nn.Module:
         network = super().load(folder)
@@ -82,11 +87,12 @@ class Seq2Seq(Family):
         layout = Layout(batch.pvp.score == "mean")
         mask, pad = tokenizer.get_command("MASK"), tokenizer.get_command("PAD").id
         blank = [] if tokenizer.form.instruction else [mask.id]
+        start, rewrites = self.decoder_opening(tokenizer), not self.has_fixed_decoder_rows(tokenizer)
         rows: list[PackedRow] = []
         examples: list[int] = []
         for example, record in enumerate(batch.records):
             # T5 answers with the sentinel and what it hides. BART, which has a mask of its own, rewrites the text.
-            opening = [self._start(pad), *(record.before if blank and mask.origin == "own" else blank)]
+            opening = start + (record.before if rewrites else blank)
             layout.blanks.append((len(rows), len(opening) - 1))
             # An answer is read from any other that begins with all but its last token, so the longest come first.
             slot_after: dict[tuple[int, ...], Slot] = {}
@@ -120,17 +126,28 @@ class Seq2Seq(Family):
     def has_fixed_decoder_rows(self, tokenizer: TokenizerAdapter) -> bool:
         return tokenizer.form.instruction or tokenizer.get_command("MASK").origin != "own"
 
-    def _start(self, pad: int) -> int:
-        start = getattr(self.config, "decoder_start_token_id", None)
-        return pad if start is None else start
+    def decoder_opening(self, tokenizer: TokenizerAdapter) -> list[int]:
+        """What transformers puts before an answer's tokens when they are given as `labels`."""
+        start, pad = getattr(self.config, "decoder_start_token_id", None), tokenizer.get_command("PAD").id
+        if tokenizer.form.legacy_frame:
+            return [pad if start is None else start]
+        opening, _, closing = tokenizer.own_frame
+        if self.config.model_type.startswith("t5gemma"):
+            return [self.config.decoder.bos_token_id]
+        if self.config.model_type in _STARTS_FROM_LAST and closing:
+            start = closing[-1]
+        elif start is None:
+            start = opening[0] if opening else pad
+        # BART's replies open with <s>, and NLLB's with their language. A text that is rewritten brings its own.
+        return [start, *(opening if self.has_fixed_decoder_rows(tokenizer) else [])]
 
     def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         examples, attention_mask = inputs["examples"], inputs["attention_mask"]
         encoder = network.get_encoder()  # type: ignore[operator]
-        states = encoder(input_ids=inputs["input_ids"], attention_mask=attention_mask).last_hidden_state
-        note_context(states, attention_mask)
+        encoded = encoder(input_ids=inputs["input_ids"], attention_mask=attention_mask)
+        note_context(encoded.last_hidden_state, attention_mask)
         return network(
-            encoder_outputs=BaseModelOutput(last_hidden_state=states[examples]),
+            encoder_outputs=type(encoded)(last_hidden_state=encoded.last_hidden_state[examples]),
             attention_mask=attention_mask[examples],
             decoder_input_ids=inputs["decoder_input_ids"],
             decoder_attention_mask=inputs.get("decoder_attention_mask"),

@@ -15,7 +15,7 @@ from flagprompt.models.encoder_model import EncoderModel
 from flagprompt.models.families.layout import Rows
 from flagprompt.models.families.masked import with_token_types
 from flagprompt.models.hardware import Hardware
-from flagprompt.models.loading import quietly
+from flagprompt.models.loading import errors_only, quietly
 from flagprompt.tasks import Example
 
 
@@ -41,8 +41,12 @@ def write_graph(model: Model, strategy: CollateStrategy, with_states: bool, path
     mask[0, -2:] = 0
     sample = (mask * model.tokenizer.get_command("EOS").id, mask, torch.tensor([2, 3, 4]))
     free = torch.export.Dim.DYNAMIC
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with torch.no_grad(), quietly(), warnings.catch_warnings(action="ignore"):
+    with (
+        torch.no_grad(),
+        quietly(),
+        errors_only(logging.getLogger("torch.onnx")),
+        warnings.catch_warnings(action="ignore"),
+    ):
         try:
             torch.onnx.export(
                 graph.eval(),
@@ -64,7 +68,7 @@ def write_graph(model: Model, strategy: CollateStrategy, with_states: bool, path
 class _EncoderGraph(nn.Module):
     def __init__(self, model: EncoderModel) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.layers = model, model.layers.cpu()
 
     def forward(self, ids: Tensor, mask: Tensor, blanks: Tensor) -> dict[str, Tensor]:
         inputs = {"input_ids": ids, "attention_mask": mask}

@@ -1,7 +1,7 @@
 """Runs an exported graph with ONNX Runtime. Nothing here, or in what it imports, needs torch."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ class GraphInput(msgspec.Struct):
 class OnnxModel:
     trained_as = adapter = None
 
-    def __init__(self, folder: Path, kind: str, name: str) -> None:
+    def __init__(self, folder: Path, kind: str, name: str, legacy_frame: bool = False) -> None:
         self.source, self.kind = Source(name, None, folder), kind
         with located(folder):
             try:
@@ -40,7 +40,8 @@ class OnnxModel:
             except (OSError, msgspec.DecodeError):
                 raise FlagpromptError(f"its {INPUT_FILE} is missing or damaged") from None
             vocabulary = GLMVocabulary(folder) if self.input.form.encodes_apart else load_vocabulary(folder)
-        self.tokenizer = TokenizerAdapter(vocabulary, self.input.form)
+        form = replace(self.input.form, legacy_frame=True) if legacy_frame else self.input.form
+        self.tokenizer = TokenizerAdapter(vocabulary, form)
 
     @cached_property
     def session(self) -> Any:
@@ -66,6 +67,10 @@ class OnnxScorer(Scorer):
     ) -> list[ScorerOutput]:
         if options.precision not in ("auto", "fp32") or options.device not in ("auto", "cpu"):
             raise FlagpromptError("an exported run is scored in fp32 on the CPU; leave out --precision and --device")
+        if options.deepspeed_config is not None or (options.model_parallel_size or 1) > 1:
+            raise FlagpromptError(
+                "an exported run isn't sharded; leave out --deepspeed-config and --model-parallel-size"
+            )
         rows = records.records
         pending = sorted(range(len(rows)), key=lambda index: len(self._ids(rows[index])), reverse=True)
         results: dict[int, ScorerOutput] = {}
@@ -77,7 +82,7 @@ class OnnxScorer(Scorer):
         return [results[index] for index in range(len(rows))]
 
     def _ids(self, record: Record) -> list[int]:
-        return record.before + self.model.input.blank + record.after
+        return record.before + self.model.input.blank + record.after or [self.model.tokenizer.get_command("CLS").id]
 
     def _run(self, records: list[Record]) -> list[ScorerOutput]:
         rows, session = list(map(self._ids, records)), self.model.session

@@ -14,6 +14,7 @@ from flagprompt.predictors.base import Array, Predictor
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.head import Head
 from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
+from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_legacy_pooling
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
 from flagprompt.predictors.scorer import Scorer
 from flagprompt.predictors.stacked import StackedPredictor
@@ -46,6 +47,8 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
             views=[[parts[index] for index in view] for view in manifest.head.views],
             head=_from_tensors(folder / manifest.head.file, Head.from_tensors),
         )
+    if manifest.format == 1 and isinstance(predictor, StackedPredictor):
+        settle_legacy_pooling(predictor, folder)
     predictor.training = manifest.training
     if manifest.trained_rows is not None:
         digests = _from_tensors(folder / manifest.trained_rows, lambda tensors: tensors["digests"].tolist())
@@ -80,9 +83,10 @@ def _load_model(stored: StoredModel, folder: Path, task: Task, is_exported: bool
     if stored.folder is not None and not (folder / stored.folder).is_dir():
         raise FlagpromptError(f"{folder}: its weights, in {stored.folder}, are missing")
     if is_exported:
-        return OnnxModel(folder / str(stored.folder), stored.kind, stored.name)
+        return OnnxModel(folder / str(stored.folder), stored.kind, stored.name, stored.legacy_frame)
 
     from flagprompt.models import ClozeModel, EncoderModel, HeadModel, Model
+    from flagprompt.models.checksums import sampled_fingerprint
 
     is_whole = stored.folder is not None and stored.adapter is None
     name, revision = (folder / str(stored.folder), None) if is_whole else (stored.name, stored.revision)
@@ -90,11 +94,18 @@ def _load_model(stored: StoredModel, folder: Path, task: Task, is_exported: bool
     if stored.kind == "head":
         model = HeadModel.from_pretrained(name, task, revision=revision, trained=is_whole)
     elif stored.kind == "encoder":
-        model = EncoderModel.from_pretrained(name, revision=revision)
+        config = stored.encoder or legacy_config(name, revision)
+        model = EncoderModel.from_pretrained(name, revision=revision, config=config)
     else:
-        model = ClozeModel.from_pretrained(name, revision=revision, input_form=stored.input_form)
+        model = ClozeModel.from_pretrained(
+            name, revision=revision, tokenizer=stored.tokenizer, input_form=stored.input_form
+        )
+    if stored.legacy_frame:
+        model.use_legacy_frame()
     if stored.adapter is not None:
-        if model.identity != stored.fingerprint:
-            raise FlagpromptError(f"{folder}: its adapter was trained on other weights than {name} now has")
+        found = sampled_fingerprint(model.source.folder) if stored.checksum is None else model.files_checksum
+        if found != (stored.checksum or stored.fingerprint):
+            other = f"other weights than {name} now has, or with another config or tokenizer"
+            raise FlagpromptError(f"{folder}: its adapter was trained on {other}")
         model.adapt(stored.adapter, folder / str(stored.folder))
     return model

@@ -8,8 +8,9 @@ import msgspec
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.options import Adapter
 from flagprompt.tasks import PVP, Task
+from flagprompt.utils.encoder_config import EncoderConfig
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "flagprompt.json"
 MODEL_FOLDER = r"^model-[0-9a-f]{12}$"
 TENSOR_FILE = r"^(rows|head)-[0-9a-f]{12}\.safetensors$"
@@ -25,7 +26,11 @@ class StoredModel(msgspec.Struct, kw_only=True):
     folder: Annotated[str, msgspec.Meta(pattern=MODEL_FOLDER)] | None  # None for a frozen model on the hub
     input_form: Literal["cloze", "instruction"]
     adapter: Adapter | None = None  # if set, `folder` has only its weights, and `name` is the model under it
-    fingerprint: str | None = None  # of that model
+    tokenizer: str | None = None  # the path of that model's tokenizer, if it is not its own
+    checksum: str | None = None  # of that model's files
+    fingerprint: str | None = None  # format 1 has this of them instead: see `sampled_fingerprint`
+    encoder: EncoderConfig | None = None  # what an encoder does. Format 1 doesn't say: see `legacy_encoders`
+    legacy_frame: bool = False  # see `InputForm`
 
 
 class StoredPart(msgspec.Struct, kw_only=True):
@@ -47,9 +52,15 @@ class Manifest(msgspec.Struct, kw_only=True):
     parts: Annotated[list[StoredPart], msgspec.Meta(min_length=1)]  # several, with no head, are an ensemble
     head: StoredHead | None = None
     is_exported: bool = False  # each model folder holds an ONNX graph
-    trained_rows: _TensorFile | None
+    trained_rows: _TensorFile | None  # their folded digests, or from format 1, their exact ones
     training: dict[str, Any] | None
     versions: dict[str, str]
+
+    @property
+    def files(self) -> set[str]:
+        """The names of the run's own files and folders, besides this one."""
+        names = [self.trained_rows, self.head.file if self.head else None, *(model.folder for model in self.models)]
+        return set(filter(None, names))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -62,9 +73,9 @@ def read_manifest(folder: Path) -> Manifest:
             )
         try:
             content = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=dict[str, Any])
-            if content.get("format") != FORMAT:
+            if content.get("format") not in range(1, FORMAT + 1):
                 raise FlagpromptError(
-                    f"it has format {content.get('format')}, and this flagprompt reads format {FORMAT}"
+                    f"it has format {content.get('format')}, and this flagprompt reads formats 1 to {FORMAT}"
                 )
             manifest = msgspec.convert(content, Manifest)
         except (msgspec.DecodeError, RecursionError) as error:
@@ -75,4 +86,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise FlagpromptError(f"its {MANIFEST} is damaged: a calibration doesn't fit the labels")
         if manifest.head and any(index >= len(manifest.parts) for view in manifest.head.views for index in view):
             raise FlagpromptError(f"its {MANIFEST} is damaged: the head names a part that is not listed")
+        if manifest.format == 1:
+            for model in manifest.models:
+                model.legacy_frame = True
         return manifest

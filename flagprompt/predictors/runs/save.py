@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from flagprompt import __version__
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.loading import fingerprint
+from flagprompt.models import EncoderModel
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.onnx.runtime import OnnxModel
@@ -29,9 +29,13 @@ from flagprompt.predictors.runs.manifest import (
     StoredHead,
     StoredModel,
     StoredPart,
+    read_manifest,
 )
 from flagprompt.predictors.stacked import StackedPredictor
-from flagprompt.utils.storage import atomic, discard, sweep
+from flagprompt.utils.storage import Output, atomic, discard, sweep
+
+# While a run is written, this lists the names that are its own and the previous run's, for a job that is killed.
+_JOURNAL = ".flagprompt-journal"
 
 
 @contextmanager
@@ -41,6 +45,8 @@ def locked(folder: Path) -> Iterator[None]:
         raise FlagpromptError(f"{folder} is a file, not a folder")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
+    if (folder / ".lock").is_dir() or ((folder / ".lock").exists() and (folder / ".lock").stat().st_size):
+        raise FlagpromptError(f"{folder} has a .lock that is not a run's; use another folder")
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         lock.acquire()
@@ -57,6 +63,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def save_run(predictor: Predictor, folder: str | Path, overwrite: bool = False) -> None:
     path, ranks = Path(folder), Ranks.join(predictor.options)
+    # The folder may hold the user's files, since a run's have new names. Only another run needs `overwrite`.
+    ranks.on_main(lambda: Output(path, overwrite=True, is_folder=True))
     with ranks.main_holds(lambda: locked(path)):
         if ranks.on_main((path / MANIFEST).exists) and not overwrite:
             raise FlagpromptError(f"{folder} already holds a run; use another folder, or overwrite it")
@@ -103,8 +111,11 @@ def _write(predictor: Predictor, models: list[Any], folder: Path) -> list[str | 
         versions={"flagprompt": __version__, **{name: version(name) for name in ("torch", "transformers")}},
     )
     encoded = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
-    written = {*tensors, *(stored.folder for stored in manifest.models)}
+    previous = _previous_files(folder)
+    own = previous | manifest.files | _journalled(folder)
     try:
+        with atomic(folder / _JOURNAL) as partial:
+            partial.write_text("\n".join(sorted(own)))
         for model, stored in zip(models, manifest.models, strict=True):
             if stored.folder is not None:
                 with atomic(folder / stored.folder) as partial:
@@ -115,13 +126,30 @@ def _write(predictor: Predictor, models: list[Any], folder: Path) -> list[str | 
         with atomic(folder / MANIFEST) as partial:
             partial.write_bytes(encoded)
     except Exception as error:  # for a full disk, the tokenizers library raises a bare one
-        for name in filter(None, written):
-            discard(folder / name)
+        _discard_all(folder, own - previous)
         raise FlagpromptError(f"the run can't be written to {folder}: {error}") from None
-    for path in folder.iterdir():
-        if re.match(f"{MODEL_FOLDER}|{TENSOR_FILE}", path.name) and path.name not in written:
-            discard(path)
+    # An adapter may stand on the weights of the run that it replaces.
+    bases = [model.source.folder for model in models if model.adapter is not None]
+    _discard_all(folder, {name for name in own - manifest.files if (folder / name).resolve() not in bases})
     return [stored.folder for stored in manifest.models]
+
+
+def _previous_files(folder: Path) -> set[str]:
+    """Only a manifest tells a run's files from a user's that look like them, such as model-202401011200."""
+    with suppress(FlagpromptError):
+        return read_manifest(folder).files
+    return set()
+
+
+def _journalled(folder: Path) -> set[str]:
+    names = (folder / _JOURNAL).read_text(errors="replace").split() if (folder / _JOURNAL).is_file() else []
+    return {name for name in names if re.match(f"{MODEL_FOLDER}|{TENSOR_FILE}", name)}
+
+
+def _discard_all(folder: Path, names: set[str]) -> None:
+    for name in names:
+        discard(folder / name)
+    (folder / _JOURNAL).unlink(missing_ok=True)
 
 
 def _new_name(kind: str) -> str:
@@ -138,5 +166,8 @@ def _describe(model: Any) -> StoredModel:
         folder=None if is_on_hub else _new_name("model"),
         input_form="instruction" if model.tokenizer.form.instruction else "cloze",
         adapter=model.adapter,
-        fingerprint=model.adapter and fingerprint(model.source.folder),
+        tokenizer=str(model.tokenizer_path) if model.adapter and model.tokenizer_path else None,
+        checksum=model.adapter and model.files_checksum,
+        encoder=model.config if isinstance(model, EncoderModel) else None,
+        legacy_frame=model.tokenizer.form.legacy_frame,
     )
