@@ -86,6 +86,25 @@ def chat_bpe():
     return _wrapped(_byte_bpe(["<|end|>", *turns]), {"eos": "<|end|>"}, extra=turns, chat_template=CHAT_TEMPLATE)
 
 
+def gemma_unigram():
+    """It opens a text with BOS, and closes it with nothing."""
+    specials = {"pad": "<pad>", "eos": "<eos>", "bos": "<bos>", "unk": "<unk>"}
+    backend = _unigram([*specials.values(), "<extra_id_0>"])
+    return _wrapped(backend, specials, "<bos> $A", "<bos> $A <bos> $B", ["<extra_id_0>"])
+
+
+def mbart_unigram():
+    """It closes a text with EOS and the language."""
+    specials = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>", "cls": "en_XX"}
+    return _wrapped(_unigram(list(specials.values())), specials, "$A </s> en_XX", "$A $B </s> en_XX")
+
+
+def closing_bpe():
+    """A left-to-right tokenizer that closes a text with EOS, as Qwen3-Embedding's does."""
+    end = "<|endoftext|>"
+    return _wrapped(_byte_bpe([end]), dict.fromkeys(["eos", "pad"], end), f"$A {end}", f"$A $B {end}")
+
+
 def bare_sentencepiece():
     """The bytes of a `.model` file with no MASK, CLS, SEP or PAD."""
     model = io.BytesIO()
@@ -112,6 +131,7 @@ _BART |= {
     for side in ("encoder", "decoder")
     for key, n in [("layers", 1), ("attention_heads", 4), ("ffn_dim", 64)]
 }
+_GEMMA = _BERT | {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4}
 MASKED, CAUSAL, SEQ2SEQ = "AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
 
 # name: the Auto class, the model type, the tokenizer and the config
@@ -150,6 +170,13 @@ SPECS = {
     "bert-bare": (MASKED, "bert", bare_sentencepiece, _BERT),
     "llama-bare": (CAUSAL, "llama", bare_sentencepiece, _BERT),
 }
+# Models whose inputs are framed in their own way.
+FRAMED = {
+    "qwen3-embedding": (CAUSAL, "qwen3", closing_bpe, SPECS["qwen3"][3]),
+    "t5gemma": (SEQ2SEQ, "t5gemma", gemma_unigram, {"encoder": _GEMMA, "decoder": _GEMMA, "initializer_range": 0.15}),
+    "switch": (SEQ2SEQ, "switch_transformers", t5_unigram, _T5 | {"num_decoder_layers": 2, "num_experts": 2}),
+    "mbart": (SEQ2SEQ, "mbart", mbart_unigram, _BART | {"decoder_start_token_id": None}),
+}
 
 
 def build_glm(folder, dropout=True, width=32, layers=2, prefix=""):
@@ -181,7 +208,7 @@ def build_glm(folder, dropout=True, width=32, layers=2, prefix=""):
 def build(name, folder, dropout=True):
     if name == "glm":
         return build_glm(folder, dropout)
-    auto_class, model_type, make_tokenizer, settings = SPECS[name]
+    auto_class, model_type, make_tokenizer, settings = (SPECS | FRAMED)[name]
     tokenizer = make_tokenizer()
     if isinstance(tokenizer, bytes):
         (folder / "tokenizer.model").write_bytes(tokenizer)
@@ -189,7 +216,8 @@ def build(name, folder, dropout=True):
     else:
         tokenizer.save_pretrained(folder)
         ids = {key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
-        settings = settings | ids | {"vocab_size": len(tokenizer)}
+        ids["vocab_size"] = len(tokenizer)
+        settings = settings | ids | {side: settings[side] | ids for side in ("encoder", "decoder") if side in settings}
     config = transformers.AutoConfig.for_model(model_type, **settings)
     for key, value in config.to_dict().items():
         if not dropout and "drop" in key and isinstance(value, float):
