@@ -15,7 +15,6 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
-from flagprompt.models.checksums import fingerprint as fingerprint
 from flagprompt.utils.hub import weight_files
 
 

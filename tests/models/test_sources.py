@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from flagprompt import ClozeModel, FlagpromptError, PromptOptions, Trainer, collate_strategy, load_run, zero_shot
 from flagprompt.models import EncoderModel
-from flagprompt.models.loading import fingerprint
+from flagprompt.models.checksums import fingerprint
 from samples import TEXTS, probabilities, reviews, sentiment
 
 
