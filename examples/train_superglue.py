@@ -22,6 +22,7 @@ parser.add_argument("--batch-size", type=int, default=1)
 parser.add_argument("--precision", default="auto")
 parser.add_argument("--checkpoint-activations", action="store_true")
 parser.add_argument("--resume", action="store_true")
+parser.add_argument("--overwrite", action="store_true")
 parser.add_argument("--model-parallel-size", type=int)
 parser.add_argument("--deepspeed-config")
 parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
@@ -34,10 +35,11 @@ trainer = Trainer(
     batch_size=arguments.batch_size,
     precision=arguments.precision,
     checkpoint_activations=arguments.checkpoint_activations,
-    eval_interval=1000,
+    eval_interval=1000 if arguments.dev else None,
     log_interval=1,
     save_dir=arguments.out,
     resume=arguments.resume,
+    overwrite=arguments.overwrite,
     model_parallel_size=arguments.model_parallel_size,
     deepspeed_config=arguments.deepspeed_config,
 )

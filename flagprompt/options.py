@@ -1,10 +1,13 @@
 """Every option, declared once. The command line builds its flags from these classes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from flagprompt.errors import FlagpromptError, unknown
 
@@ -29,9 +32,12 @@ class Options:
                 if get_origin(kind) is Literal and value not in get_args(kind):
                     raise unknown(spec.name, value, get_args(kind))
             if get_origin(spec.type) is tuple:
-                object.__setattr__(self, spec.name, (value,) if isinstance(value, str | int | Path) else tuple(value))
+                value = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+                object.__setattr__(self, spec.name, value)
             if value is not None and rules.keys() & {"above", "least"}:
                 _check_number(spec.name, value, whole=int in (spec.type, *get_args(spec.type)), rules=dict(rules))
+            if not _has_type(value, spec.type):
+                raise FlagpromptError(f"{spec.name} must be {_in_words(spec.type)}, not {value!r}")
 
     def changed(self) -> dict[str, Any]:
         """The options that are not at their defaults."""
@@ -44,13 +50,44 @@ class Options:
         return frozenset(spec.name for spec in fields(cls))
 
     @classmethod
+    def given(cls, options: Any) -> Self:
+        """An argument that should be of this class, or None for the defaults."""
+        if options is not None and not isinstance(options, cls):
+            raise FlagpromptError(f"expected {cls.__name__}(...), not {type(options).__name__}")
+        return cls() if options is None else options
+
+    @classmethod
     def picked(cls, values: Mapping[str, Any]) -> Self:
         """From those of the values that are this class's. None stands for the default."""
         return cls(**{name: value for name, value in values.items() if name in cls.names() and value is not None})
 
 
+def _has_type(value: Any, kind: Any) -> bool:
+    """NumPy's scalars count as Python's, a path as text, and a list as a tuple. True and False are no numbers."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return any(_has_type(value, part) for part in parts)
+    if origin is Literal:
+        return value in parts
+    if origin is tuple:
+        return isinstance(value, tuple | list) and all(_has_type(each, parts[0]) for each in value)
+    value = value.item() if getattr(value, "shape", None) == () else value
+    wider: dict[Any, Any] = {int: Integral, float: Real, str: str | PathLike}
+    return isinstance(value, wider.get(kind, origin or kind)) and (kind is bool or not isinstance(value, bool))
+
+
+def _in_words(kind: Any) -> str:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return " or ".join(_in_words(part) for part in parts if part is not type(None))
+    if origin is tuple:
+        return f"a list, each item {_in_words(parts[0])}"
+    words = {bool: "True or False", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+    return words.get(kind, "a mapping")
+
+
 def _check_number(name: str, value: Any, whole: bool, rules: dict[str, Any]) -> None:
-    if not hasattr(value, "__index__" if whole else "__float__") or not math.isfinite(value):
+    if not _has_type(value, int if whole else float) or not math.isfinite(value):
         raise FlagpromptError(f"{name} must be a {'whole ' if whole else ''}number, not {value!r}")
     if value <= rules.get("above", -math.inf):
         raise FlagpromptError(f"{name} must be above {rules['above']}, not {value}")
@@ -163,6 +200,11 @@ class ScoringOptions(Options):
     )
     rank_timeout: float = option(1800.0, "Seconds that a rank waits for the others before the job fails.", above=0)
 
+    @property
+    def asks_for_ranks(self) -> bool:
+        """Whether it has an option that only a launched job can honour."""
+        return not self.changed().keys().isdisjoint({"model_parallel_size", "deepspeed_config", "rank_timeout"})
+
 
 @dataclass(frozen=True)
 class Adapter:
@@ -187,7 +229,9 @@ class TrainingOptions(ScoringOptions):
     steps: int | None = option(None, "Optimizer steps. Default: 3 epochs, and at least 60 steps.", least=1)
     epochs: float | None = option(None, "Passes over the training rows, in place of steps.", above=0)
     lr: float | None = option(None, "Peak learning rate. Default: set by the kind of model.", above=0)
-    warmup: float = option(0.1, "Share of the steps in which the rate rises; it then falls to 0.", least=0, most=1)
+    warmup: float | None = option(
+        None, "Share of the steps in which the rate rises; it then falls to 0. Default: 0.1.", least=0, most=1
+    )
     weight_decay: float | None = option(None, "AdamW's decay, for matrices only. Default: 0.01.", least=0)
     adam_betas: tuple[float, float] | None = option(None, "AdamW's betas. Default: 0.9 0.999.")
     adam_epsilon: float | None = option(None, "AdamW's epsilon. Default: 1e-8.", above=0)
@@ -196,7 +240,7 @@ class TrainingOptions(ScoringOptions):
     lora_rank: int = option(8, "LoRA's rank (r).", least=1)
     lora_alpha: float = option(16.0, "LoRA's update is scaled by this over the rank.", above=0)
     soft_tokens: int = option(20, "Length of p-tuning's prompt.", least=1, most=1000)
-    balance: bool = option(True, "Weigh up the rows of rare labels.")
+    balance: bool | None = option(None, "Weigh up the rows of rare labels. Default: on in a single-label task.")
     drop_last: bool = option(False, "Leave out each epoch's short last batch.")
     checkpoint_activations: bool = option(False, "Recompute activations in the backward pass, to save memory.")
     seed: int = option(0, "Seed of the row order, dropout and any new weights.", least=0, most=2**32 - 1)
@@ -210,7 +254,7 @@ class TrainingOptions(ScoringOptions):
     tensorboard: str | Path | None = option(None, "A folder for TensorBoard's logs.", flag=Path | None)
     save_dir: str | Path | None = option(None, "The run folder. Without one, nothing is written.", flag=False)
     resume: bool = option(False, "Continue from the last checkpoint, or start if there is none.")
-    overwrite: bool = option(False, "Replace a run with other settings.")
+    overwrite: bool = option(False, "Replace the run or the checkpoints that the folder holds.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -59,6 +59,10 @@ class Watched(LabelLoss):
         self.scale = torch.nn.Parameter(torch.ones(3)) if by_tokens else None
         self.fault, self.fault_step, self.seeds, self.held = fault, fault_step, set(), {}
 
+    def __getstate__(self):
+        """Where it breaks off is no part of the loss, so a job with no fault resumes one that had."""
+        return {"scale": self.scale}
+
     def forward(self, model, batch):
         self.seeds.add(torch.initial_seed())  # each step has its own
         fault = self.fault if len(self.seeds) == self.fault_step else None

@@ -10,6 +10,10 @@ from flagprompt.methods.job import Job
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.predictors.base import Predictor
 from flagprompt.tasks import Example, Task, load_task
+from flagprompt.training.option_checks import check_data_options, check_folder_options
+from flagprompt.training.random_state import keeping_random_state
+from flagprompt.training.workspace import wait_for_last_save
+from flagprompt.utils.launch import alone_unless_asked, current_launch, joining
 
 Method = Callable[[Job], Predictor]
 
@@ -27,17 +31,42 @@ def fit(
     settings: MethodOptions | None = None,
     options: TrainingOptions | None = None,
 ) -> Predictor:
-    """`method` is a name, or a function of your own."""
-    groups = (
-        prompt or PromptOptions(),
-        auto or AutoOptions(),
-        settings or MethodOptions(),
-        options or TrainingOptions(),
-    )
-    job = Job(load_task(task), model, train, dev, unlabeled, *groups)
-    if not isinstance(method, str):
+    """Train a classifier for a task.
+
+    Args:
+        task: A task, a built-in task's name, or a task file.
+        train: Examples, dictionaries, a data frame or a Hugging Face dataset. So are `dev` and `unlabeled`.
+        method: A method's name, or a function of your own from a `Job` to a predictor.
+        model: A hub name or a folder. By default, the method's own choice.
+        dev: Labelled rows to measure the run on. They pick the best step of a method that trains weights.
+        unlabeled: Rows to learn or calibrate on, as the method does.
+        prompt: What the model is asked.
+        auto: The models that auto may use.
+        settings: The settings of single methods.
+        options: How to train, and where to write the run. Under a launcher, the ranks train weights together if
+            there is a `save_dir`. Any other call works alone, unless it has options for ranks.
+
+    Raises:
+        FlagpromptError: The input is at fault, or the method has no use for an option.
+    """
+    task, options = load_task(task), TrainingOptions.given(options)
+    groups = PromptOptions.given(prompt), AutoOptions.given(auto), MethodOptions.given(settings)
+    job = Job(task, model, train, dev, unlabeled, *groups, options)
+    may_train = not isinstance(method, str) or traits_of(method).trains_weights
+    taking_part = joining() if may_train and options.save_dir is not None else alone_unless_asked(options)
+    with taking_part, keeping_random_state():
+        if isinstance(method, str):
+            _check(job, method)
+            method = import_module(f"{__name__}.{traits_of(method).module}").fit
+        wait_for_last_save(options)
         return method(job)
+
+
+def _check(job: Job, method: str) -> None:
     check_options(method, job.task, job.changed_options())
-    if unlabeled and not job.prompt.calibrate and traits_of(method).unlabeled == "calibrates if told":
+    check_folder_options(job.options)
+    check_data_options(job.options, job.task, job.dev is not None)
+    if method == "auto" and current_launch() is not None:
+        raise FlagpromptError("the method auto has no use for a launcher; try --method finetune")
+    if job.unlabeled and not job.prompt.calibrate and traits_of(method).unlabeled == "calibrates if told":
         raise FlagpromptError(f"{method} uses unlabeled rows only to calibrate; add --calibrate, or leave them out")
-    return import_module(f"{__name__}.{traits_of(method).module}").fit(job)

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 from flagprompt.errors import FlagpromptError, listing, unknown
 from flagprompt.options import AutoOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.tasks import Task
-from flagprompt.utils.launch import current_launch
 
 
 class Traits(NamedTuple):
@@ -16,6 +15,10 @@ class Traits(NamedTuple):
     kinds: tuple[str, ...] = ("single-label", "multi-label", "regression", "choice")
     # What it does with unlabeled rows. To calibrate on them, a trained model must be told.
     unlabeled: Literal["calibrates if told", "calibrates", "may learn", "needs"] = "calibrates if told"
+
+    @property
+    def trains_weights(self) -> bool:
+        return "steps" in self.options
 
 
 _RUN = frozenset({"seed", "save_dir", "overwrite"})
@@ -51,9 +54,8 @@ def check_options(method: str, task: Task, given: Iterable[str]) -> None:
     traits = traits_of(method)
     if task.kind not in traits.kinds:
         raise FlagpromptError(f"the method {method} is not for a {task.kind} task; use finetune or auto")
-    unused = [name for name in given if name not in traits.options]
-    if unused or (method == "auto" and current_launch() is not None):
-        flags = listing(f"--{name.replace('_', '-')}" for name in unused) or "a launcher"
+    if unused := [name for name in given if name not in traits.options]:
+        flags = listing(f"--{name.replace('_', '-')}" for name in unused)
         other = next((name for name in ["finetune", *METHODS] if METHODS[name].options.issuperset(unused)), None)
         raise FlagpromptError(
             f"the method {method} has no use for {flags}" + (f"; try --method {other}" if other else "")

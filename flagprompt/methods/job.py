@@ -1,11 +1,9 @@
 """All that a method is given."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import structs
 
@@ -15,18 +13,21 @@ from flagprompt.cloze.demonstrations import DemonstrationPool
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import ClozeModel, Model
 from flagprompt.options import DEFAULT_MODEL, AutoOptions, MethodOptions, PromptOptions, TrainingOptions
+from flagprompt.parallel.config import Config
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
+from flagprompt.predictors.runs.load import load_run
 from flagprompt.predictors.runs.save import write_run
 from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.examples import labelled_rows
+from flagprompt.training import Objective, Trainer
+from flagprompt.training.dev_set import DevSet
+from flagprompt.training.settings import FORMAT, describe_rows, digest, plain
+from flagprompt.training.workspace import open_workspace
 from flagprompt.utils.reporting import log
 
-if TYPE_CHECKING:
-    from flagprompt.training import Objective
-
 # These say where and how often, and a requeued job may change them.
-_NOT_IN_A_RECIPE = {"device", "model_parallel_size", "deepspeed_config", "rank_timeout", "micro_batch_size"}
+_NOT_IN_A_RECIPE = {"device", "model_parallel_size", "deepspeed_config", "rank_timeout"}
 _NOT_IN_A_RECIPE |= {"checkpoint_activations", "log_interval", "save_interval", "keep_checkpoints", "tensorboard"}
 _NOT_IN_A_RECIPE |= {"save_dir", "resume", "overwrite"}
 
@@ -67,30 +68,32 @@ class Job:
 
     def train_one(self, model: Model, strategy: CollateStrategy, objective: Objective | None = None) -> Predictor:
         """Train one model on the labelled rows."""
-        from flagprompt.training import Trainer
-
         calibration = (self.unlabeled or self.train) if self.prompt.calibrate else ()
         trainer = Trainer(self.options, objective=objective)
         return trainer.train(model, self.train, self.dev, collate_fn=strategy, calibration_dataset=calibration)
 
     def recipe(self, method: str, models: Sequence[Model]) -> dict[str, Any]:
         """All that decides the result of a method that is more than one training."""
-        from flagprompt.training.settings import digest, plain, rows_digest
-
         data = {"training_rows": self.train, "dev_rows": self.dev, "unlabeled_rows": self.unlabeled}
-        options = {name: value for name, value in self.changed_options().items() if name not in _NOT_IN_A_RECIPE}
+        config, given = Config.load(self.options.deepspeed_config), self.changed_options()
+        settled = replace(self.options, **config.as_options(self.options) | self.options.changed())
+        given |= settled.changed() | {"scheduler": config.scheduler(settled)}
+        options = {name: value for name, value in given.items() if name not in _NOT_IN_A_RECIPE and value is not None}
         own = {"method": method, "model": [model.identity for model in models], "task": digest(self.task)}
-        return plain(own | options | {name: rows_digest(rows) for name, rows in data.items() if rows})
+        own["model_files"] = [model.checksum for model in models]
+        return plain(own | options | describe_rows(data))
 
     def store(self, recipe: dict[str, Any], make: Callable[[], Predictor]) -> Predictor:
         """For a method that trains no weights: hold the run folder, make the predictor, and write it."""
-        from flagprompt.training.workspace import open_workspace
-
         dev, ranks = [] if self.dev is None else labelled_rows(self.dev), Ranks.join(self.options)
         with open_workspace(ranks, recipe, self.options) as workspace:
+            if workspace.start is None:
+                log.info("%s holds this run, finished", workspace.folder)
+                return load_run(str(workspace.folder), self.options.for_scoring())
             predictor = make()
+            DevSet(predictor, dev, {}).report_overlap(picks_step=False)
             evaluation = asdict(predictor.evaluate(dev)) if dev else None
-            predictor.training = {"settings": recipe, **(predictor.training or {}), "dev": evaluation}
+            predictor.training = {"format": FORMAT, "settings": recipe, **(predictor.training or {}), "dev": evaluation}
             if workspace.folder is not None and workspace.checkpoints is not None:
                 write_run(predictor, workspace.folder, ranks)
                 ranks.on_main(workspace.checkpoints.clear)  # those of a run that this one replaced

@@ -4,12 +4,15 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from flagprompt.errors import FlagpromptError
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.zero_shot import zero_shot
 
 
 def fit(job: Job) -> Predictor:
+    if job.unlabeled and (job.prompt.calibrate is False or job.task.kind != "single-label"):
+        raise FlagpromptError("zero-shot uses unlabeled rows only to calibrate, and here it doesn't; leave them out")
     model = job.cloze_model()
     task = structs.replace(job.task, pvps=tuple(job.pvps(model)))
     shown = [each.fields for pvp in task.pvps for each in pvp.demonstrations]
@@ -17,7 +20,7 @@ def fit(job: Job) -> Predictor:
     def make() -> Predictor:
         options = replace(job.options.for_scoring(), batch_size=job.options.batch_size)
         predictor = zero_shot(task, model, replace(job.prompt, pattern=()), options, job.unlabeled)
-        predictor.trained_rows = frozenset(row.digest() for row in job.train if row.fields in shown)
+        predictor.trained_rows = frozenset(row.folded_digest() for row in job.train if row.fields in shown)
         return predictor
 
     return job.store(job.recipe("zero-shot", [model]), make)

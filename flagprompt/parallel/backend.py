@@ -3,7 +3,7 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -18,6 +18,7 @@ from flagprompt.utils.launch import is_main_rank
 with redirect_stdout(sys.stderr):
     import deepspeed
     from deepspeed import utils
+    from deepspeed.runtime import lr_schedules
     from deepspeed.runtime.config import DeepSpeedConfig
 
 if not is_main_rank():
@@ -51,6 +52,21 @@ def check_config(config: dict[str, Any], topology: Topology) -> None:
         raise FlagpromptError(
             f"unknown key {key!r}" if fault["type"] == "extra_forbidden" else f"{key}: {fault['msg']}"
         ) from None
+
+
+def learning_rates(kind: str, params: dict[str, Any], lr: float) -> Callable[[int], float]:
+    """The rate of each optimizer step, counted from 1, under one of DeepSpeed's schedulers."""
+    optimizer = torch.optim.SGD([torch.zeros(0)], lr)
+    scheduler = getattr(lr_schedules, kind)(optimizer, **params)
+    first = optimizer.param_groups[0]["lr"]
+
+    def rate(step: int) -> float:
+        if step == 1:
+            return first
+        scheduler.step(step - 2)  # its engine steps the scheduler after the optimizer, counting from 0
+        return optimizer.param_groups[0]["lr"]
+
+    return rate
 
 
 class Partitioner:

@@ -17,7 +17,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.models import Hardware
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.watchdog import watching_ranks
-from flagprompt.utils.launch import Launch, current_launch
+from flagprompt.utils.launch import Launch, alone_unless_asked, current_launch, has_failed
 
 T = TypeVar("T")
 
@@ -30,12 +30,13 @@ class Ranks:
 
     @classmethod
     def join(cls, options: ScoringOptions) -> Self:
-        launch = current_launch()
-        if launch is None:
-            return cls()
-        device = Hardware.choose(options).device
-        if not dist.is_initialized():
-            _connect(launch, device, options.rank_timeout)
+        with alone_unless_asked(options):
+            launch = current_launch()
+            if launch is None:
+                return cls()
+            device = Hardware.choose(options).device
+            if not dist.is_initialized():
+                _connect(launch, device, options.rank_timeout)
         return cls(launch.rank, launch.size, device)
 
     @property
@@ -142,5 +143,10 @@ def _connect(launch: Launch, device: torch.device, timeout: float) -> None:
 
 def _disconnect() -> None:
     topology.cache_clear()
-    if dist.is_initialized():
+    if not dist.is_initialized():
+        return
+    if has_failed():
+        # NCCL's orderly shutdown waits for the other ranks, and they are waiting for this one.
+        dist.distributed_c10d._abort_process_group()
+    else:
         dist.destroy_process_group()

@@ -11,7 +11,7 @@ from flagprompt.options import ScoringOptions
 from flagprompt.parallel.scoring import score_on_ranks
 from flagprompt.predictors.base import Advance
 from flagprompt.predictors.scorer import Scorer, ScorerOutput
-from flagprompt.utils.launch import current_launch
+from flagprompt.utils.launch import alone_unless_asked, current_launch
 
 
 @dataclass(kw_only=True)
@@ -24,13 +24,16 @@ class TorchScorer(Scorer):
         if options.precision == "auto" and self.strategy.scores_what_follows:
             # Such a score is a sum over a whole passage, in which bf16's errors add up.
             options = replace(options, precision="fp32")
-        hardware = Hardware.choose(options)
-        if current_launch() is not None:
+        with alone_unless_asked(options):
+            hardware = Hardware.choose(options)
+            if current_launch() is not None:
+                if states:
+                    raise FlagpromptError(
+                        "auto runs in one process; start it without a launcher, or use --method finetune"
+                    )
+                return [ScorerOutput(row, {}) for row in score_on_ranks(self.model, records, options, advance)]
+            self.model.materialize(hardware)
+            budget = TokenBudget.for_hardware(hardware, options.batch_size)
             if states:
-                raise FlagpromptError("auto runs in one process; start it without a launcher, or use --method finetune")
-            return [ScorerOutput(row, {}) for row in score_on_ranks(self.model, records, options, advance)]
-        self.model.materialize(hardware)
-        budget = TokenBudget.for_hardware(hardware, options.batch_size)
-        if states:
-            return [ScorerOutput(*row) for row in read_states(self.model, records, budget, advance)]
-        return [ScorerOutput(row, {}) for row in score_labels(self.model, records, budget, advance)]
+                return [ScorerOutput(*row) for row in read_states(self.model, records, budget, advance)]
+            return [ScorerOutput(row, {}) for row in score_labels(self.model, records, budget, advance)]

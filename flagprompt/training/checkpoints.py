@@ -1,8 +1,9 @@
 """Resume state, in a run folder's `checkpoints/`. Each rank writes its share of the tensors, each tensor whole."""
 
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from flagprompt.errors import FlagpromptError, first_line
 from flagprompt.training.engine import STATE_KEYS, Engine
+from flagprompt.training.settings import FORMAT
 from flagprompt.utils.storage import atomic, discard, flush, sweep
 
-FORMAT = 1
 _BYTES_IN_A_FILE = 2**27  # about as much as a rank holds in host memory while it saves
 
 
@@ -38,23 +39,31 @@ class Progress(msgspec.Struct, kw_only=True):
 class Checkpoints:
     def __init__(self, run_folder: Path, keep: int) -> None:
         self._folder, self._keep = run_folder / "checkpoints", keep
+        if self._folder.exists() and not self._folder.is_dir():
+            raise FlagpromptError(
+                f"{self._folder} is a file, where training would keep a folder; use another run folder"
+            )
 
     def _all(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d{8}", path.name))
+        """Oldest first. The folder may hold other programs' checkpoints too."""
+        return sorted(filter(_is_checkpoint, self._folder.glob("step-*")))
 
     def _path(self, progress: Progress) -> Path:
-        return self._folder / f"step-{progress.step:08d}"
+        usual, other = (self._folder / f"step-{progress.step:08d}{end}" for end in ("", "-flagprompt"))
+        return other if other.exists() or (os.path.lexists(usual) and not _is_checkpoint(usual)) else usual
+
+    def show_life(self) -> None:
+        """Tells a job that waits for the run folder that this one is training on."""
+        with suppress(OSError):
+            os.utime(self._folder.parent)
 
     def latest(self) -> Progress | None:
         if not (found := self._all()):
             return None
         with _reading(found[-1]):
             progress = msgspec.json.decode((found[-1] / "progress.json").read_bytes(), type=Progress)
-        if progress.format != FORMAT:
-            raise FlagpromptError(
-                f"{found[-1]} has format {progress.format}, and this flagprompt reads format {FORMAT}"
-            )
+        if progress.format > FORMAT:
+            raise FlagpromptError(f"{found[-1]} has format {progress.format}, and this flagprompt reads up to {FORMAT}")
         return progress
 
     def restore(self, engine: Engine, progress: Progress) -> None:
@@ -104,6 +113,11 @@ class Checkpoints:
     def clear(self) -> None:
         for path in self._all():
             discard(path)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    is_named = re.fullmatch(r"step-\d{8}(-flagprompt)?", path.name)
+    return bool(is_named) and any(path.glob("rank-*-part-*.safetensors"))
 
 
 class _Writer:

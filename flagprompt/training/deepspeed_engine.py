@@ -15,7 +15,8 @@ from flagprompt.options import TrainingOptions
 from flagprompt.parallel import backend
 from flagprompt.parallel.scoring import deal
 from flagprompt.parallel.shards import Shards
-from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult, set_seed
+from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult
+from flagprompt.training.random_state import set_seed
 from flagprompt.training.schedule import Schedule
 
 _SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -26,7 +27,7 @@ class DeepSpeedEngine(Engine):
 
     def __init__(self, with_loss: ModelWithLoss, schedule: Schedule, options: TrainingOptions, shards: Shards) -> None:
         self._with_loss, self._shards, self._max_norm = with_loss, shards, schedule.max_grad_norm
-        set_seed(options.seed)  # for a new head
+        set_seed(options.seed, shards.hardware.device)  # for a new head
         shards.load(with_loss.objective, make_optimizer=lambda: with_loss.optimizer(schedule))
         set_checkpointing(with_loss.model.network, options.checkpoint_activations)
         with_loss.train()
@@ -40,7 +41,7 @@ class DeepSpeedEngine(Engine):
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
         data = self._shards.topology.data
         # Ranks that share a copy of the model need the same dropout.
-        set_seed((seed + data.rank) % 2**32)
+        set_seed((seed + data.rank) % 2**32, self._shards.hardware.device)
         try:
             totals = self._accumulate(batch)
         except torch.OutOfMemoryError:

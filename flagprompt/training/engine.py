@@ -1,10 +1,8 @@
 """The engine: all that differs between one process and many."""
 
-import random
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,18 +10,12 @@ from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import Model
 from flagprompt.parallel.ranks import Ranks
+from flagprompt.training.objective_checks import loss_through_scores, needs_checking
 from flagprompt.training.objectives import Objective
 from flagprompt.training.schedule import Schedule
 
 # What an engine keeps for each trained tensor.
 STATE_KEYS = ("weight", "exp_avg", "exp_avg_sq", "step")
-
-
-def set_seed(seed: int) -> None:
-    """transformers has this too, in a module that takes over half a second to import."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 class StepResult(NamedTuple):
@@ -37,9 +29,13 @@ class ModelWithLoss(nn.Module):
     def __init__(self, model: Model, objective: Objective) -> None:
         super().__init__()
         self.model, self.objective = model, objective
+        self._is_checked = not needs_checking(objective)
 
     def forward(self, batch: Batch) -> tuple[Tensor, int | Tensor]:
-        return self.objective(self.model, batch)
+        if self._is_checked:
+            return self.objective(self.model, batch)
+        self._is_checked = True
+        return loss_through_scores(self.objective, self.model, batch)
 
     def changing_tensors(self) -> dict[str, Tensor]:
         """What training changes, by the names that checkpoints use."""

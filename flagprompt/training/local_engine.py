@@ -15,7 +15,8 @@ from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import TokenBudget
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult, set_seed
+from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult
+from flagprompt.training.random_state import set_seed
 from flagprompt.training.schedule import Schedule
 
 
@@ -25,7 +26,7 @@ class LocalEngine(Engine):
     def __init__(self, with_loss: ModelWithLoss, schedule: Schedule, options: TrainingOptions) -> None:
         self._with_loss, self._max_norm = with_loss, schedule.max_grad_norm
         self._hardware = hardware = Hardware.choose(options)
-        set_seed(options.seed)  # for a new head
+        set_seed(options.seed, hardware.device)  # for a new head
         with_loss.model.materialize(hardware, trainable=True)
         set_checkpointing(with_loss.model.network, options.checkpoint_activations)
         with_loss.to(hardware.device).train()
@@ -92,7 +93,7 @@ class LocalEngine(Engine):
 
         None if memory ran out, after making room for another try.
         """
-        set_seed(seed)
+        set_seed(seed, self._hardware.device)
         shapes = [self._with_loss.model.shape(batch, record) for record in batch.records]
         losses, counts = [], []
         for indices in self._budget.plan(shapes):

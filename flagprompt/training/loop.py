@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
@@ -12,6 +11,7 @@ from flagprompt.options import TrainingOptions
 from flagprompt.predictors.base import Evaluation
 from flagprompt.training.charts import Chart
 from flagprompt.training.checkpoints import Checkpoints, Progress
+from flagprompt.training.dev_set import DevSet
 from flagprompt.training.engine import Engine, StepResult
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.stopping import Stopped, stop_requests
@@ -29,7 +29,7 @@ class Loop:
     options: TrainingOptions
     state: Progress
     checkpoints: Checkpoints | None
-    evaluate: Callable[[], Evaluation] | None
+    dev: DevSet | None
     chart: Chart = field(default=lambda step, figures: None)
 
     def run(self, records: Batch) -> Evaluation | None:
@@ -41,20 +41,22 @@ class Loop:
         with progress("training", schedule.steps, state.step) as advance, stopping as is_told_to_stop:
             for step in range(state.step + 1, schedule.steps + 1):
                 batch = records.of(records.records[index] for index in schedule.indices(step))
-                seed = schedule.step_seed(step)
-                result = self.engine.step(replace(batch, seed=seed), schedule.learning_rate(step), seed)
+                seed, lr = schedule.step_seed(step), schedule.learning_rate(step, state.skipped_steps)
+                result = self.engine.step(replace(batch, seed=seed), lr, seed)
                 state.step, is_last = step, step == schedule.steps
                 self._count(result, is_last)
                 if step % options.log_interval == 0 or is_last:
-                    self._log()
-                if self.evaluate is not None and (step % eval_interval == 0 or is_last):
-                    self._record_evaluation(self.evaluate())
+                    self._log(lr)
+                if self.dev is not None and (step % eval_interval == 0 or is_last):
+                    self._record_evaluation(*self.dev.evaluate())
                 must_stop = self.engine.ranks.any(is_told_to_stop())
                 if self.checkpoints is not None and (must_stop or step % options.save_interval == 0):
                     self.checkpoints.save(self.engine, state)
                 if must_stop:
                     log.info("stopped after step %d; --resume goes on from there", step)
                     raise Stopped
+                if self.checkpoints is not None and self.engine.ranks.is_main:
+                    self.checkpoints.show_life()
                 advance(1)
         return self._keep_best()
 
@@ -82,16 +84,16 @@ class Loop:
                 f"fp16 overflowed in the last {counted(state.skipped_in_a_row, 'step')}; use bf16 or fp32"
             )
 
-    def _log(self) -> None:
+    def _log(self, lr: float) -> None:
         state = self.state
-        loss, lr = fmean(state.recent_losses), self.schedule.learning_rate(state.step)
+        loss = fmean(state.recent_losses)
         state.recent_losses = []
         state.history.append({"step": state.step, "loss": loss, "lr": lr})
         self.chart(state.step, {"train/loss": loss, "train/learning_rate": lr})
         skips = f", {counted(state.skipped_steps, 'step')} skipped for overflow" if state.skipped_steps else ""
         log.info("step %d/%d: loss %.4f, learning rate %.2e%s", state.step, self.schedule.steps, loss, lr, skips)
 
-    def _record_evaluation(self, evaluation: Evaluation) -> None:
+    def _record_evaluation(self, evaluation: Evaluation, held_out: Evaluation) -> None:
         state = self.state
         state.history.append({"step": state.step, "dev": asdict(evaluation)})
         shown = {**evaluation.metrics, "loss": evaluation.loss}
@@ -100,8 +102,9 @@ class Loop:
         name = self.options.best_metric or next(iter(evaluation.metrics))
         if name == "last":
             return
+        judged = evaluation if state.format == 1 else held_out  # format 1 ranked its earlier steps on all the rows
         # Small dev sets tie often, and then the loss decides.
-        rank = (-evaluation.loss if name == "loss" else evaluation.metrics[name], -evaluation.loss)
+        rank = (-judged.loss if name == "loss" else judged.metrics[name], -judged.loss)
         if not math.isnan(rank[0]) and (state.best_rank is None or rank > state.best_rank):
             state.best_step, state.best_rank = state.step, rank
             self.engine.remember_best()

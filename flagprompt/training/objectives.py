@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,22 @@ _OVERLAP = 0.99
 
 
 class Objective(nn.Module, ABC):
-    """A loss. Parameters of its own are trained and checkpointed with the model's."""
+    """A loss. Parameters of its own are trained and checkpointed with the model's, but play no part in predictions.
+
+    One that classifies with them is therefore an error, unless it sets `only_shapes_loss`.
+    """
+
+    only_shapes_loss = False
+
+    def __new__(cls, *arguments: Any, **settings: Any) -> Self:
+        objective = super().__new__(cls)
+        # Part of its identity, since a parameter's starting value may be nowhere else.
+        vars(objective)["_made_with"] = arguments, dict(sorted(settings.items()))
+        return objective
+
+    @property
+    def is_built_in(self) -> bool:
+        return all(type(module).__module__.startswith("flagprompt.") for module in self.modules())
 
     @abstractmethod
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int | Tensor]:
@@ -47,8 +62,8 @@ class LabelLoss(Objective):
         return cls((weights * counts.sum() / (weights @ counts)).tolist())
 
     @classmethod
-    def usual(cls, records: Batch, balance: bool) -> Self:
-        return cls.balanced(records.records) if balance and records.kind == "single-label" else cls()
+    def usual(cls, records: Batch, balance: bool | None) -> Self:
+        return cls.balanced(records.records) if balance is not False and records.kind == "single-label" else cls()
 
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
         return self.of_scores(model(batch).scores, batch), len(batch)

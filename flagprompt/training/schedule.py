@@ -1,15 +1,17 @@
 """What each step does. Its rows, rate and dropout all follow from its number, so resuming is exact."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Self
+from functools import cached_property, lru_cache
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import TrainingOptions
+from flagprompt.parallel.config_keys import SCHEDULERS
 
 _FEWEST_STEPS = 60
 _USUAL_EPOCHS = 3
@@ -29,9 +31,14 @@ class Schedule:
     adam_epsilon: float
     max_grad_norm: float
     seed: int
+    scheduler: dict[str, Any] | None = (
+        None  # one of DeepSpeed's, as its type and params, in place of the straight lines
+    )
 
     @classmethod
-    def plan(cls, options: TrainingOptions, rows: int, usual_lr: float) -> Self:
+    def plan(
+        cls, options: TrainingOptions, rows: int, usual_lr: float, scheduler: dict[str, Any] | None = None
+    ) -> Self:
         batch_size = options.batch_size or (8 if rows < _LARGE_SET else 32)
         per_epoch = rows // batch_size if options.drop_last else math.ceil(rows / batch_size)
         if per_epoch == 0:
@@ -42,18 +49,20 @@ class Schedule:
             steps = math.ceil(options.epochs * per_epoch)
         else:
             steps = options.steps or max(_FEWEST_STEPS, _USUAL_EPOCHS * per_epoch)
+        lr, warmup_steps = options.lr or usual_lr, round((0.1 if options.warmup is None else options.warmup) * steps)
         return cls(
             rows=rows,
             batch_size=batch_size,
             steps_per_epoch=per_epoch,
             steps=steps,
-            warmup_steps=round(options.warmup * steps),
-            lr=options.lr or usual_lr,
+            warmup_steps=warmup_steps,
+            lr=lr,
             weight_decay=0.01 if options.weight_decay is None else options.weight_decay,
             adam_betas=options.adam_betas or (0.9, 0.999),
             adam_epsilon=options.adam_epsilon or 1e-8,
             max_grad_norm=1.0 if options.max_grad_norm is None else options.max_grad_norm,
             seed=options.seed,
+            scheduler=scheduler and _filled_in(scheduler, lr, steps, warmup_steps),
         )
 
     def indices(self, step: int) -> list[int]:
@@ -61,14 +70,39 @@ class Schedule:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         return _shuffled(self.rows, self.seed, epoch)[position * self.batch_size :][: self.batch_size].tolist()
 
-    def learning_rate(self, step: int) -> float:
-        """A straight line up and another down, with no step wasted at a rate of zero."""
+    def learning_rate(self, step: int, skipped_steps: int = 0) -> float:
+        """A straight line up and another down, with no step wasted at a rate of zero; or else the scheduler's."""
+        if self.scheduler is not None:
+            return self._scheduled_rate(step - skipped_steps)  # DeepSpeed's schedulers stand still in a skipped step
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
         return self.lr * (self.steps - step + 1) / (self.steps - self.warmup_steps)
 
+    @cached_property
+    def _scheduled_rate(self) -> Callable[[int], float]:
+        from flagprompt.parallel.backend import learning_rates
+
+        params = dict(self.scheduler or {})
+        return learning_rates(params.pop("type"), params, self.lr)
+
+    def check_learns(self) -> None:
+        if not any(self.learning_rate(step) for step in range(1, self.steps + 1)):
+            raise FlagpromptError(
+                "the config's scheduler starts with two steps at a learning rate of 0, and this training has "
+                f"only {self.steps}; give more steps, or the option warmup"
+            )
+
     def step_seed(self, step: int) -> int:
         return int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0])
+
+
+def _filled_in(scheduler: dict[str, Any], lr: float, steps: int, warmup_steps: int) -> dict[str, Any]:
+    """Its peak is the settled learning rate, and what it leaves to "auto" is this training's."""
+    params = {name: value for name, value in scheduler.items() if value != "auto"}
+    if scheduler.get("warmup_num_steps") == "auto":
+        params["warmup_num_steps"] = max(1, warmup_steps)
+    own = {"total_num_steps": params.get("total_num_steps", steps), "warmup_max_lr": lr}
+    return params | {name: value for name, value in own.items() if name in SCHEDULERS[scheduler["type"]]}
 
 
 @lru_cache(maxsize=1)

@@ -1,49 +1,93 @@
 """What makes two trainings the same."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from hashlib import sha256
 from typing import Any
 
 import msgspec
 
-from flagprompt.cloze import CollateStrategy
+from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.options import TrainingOptions
-from flagprompt.tasks import Example
+from flagprompt.tasks import Example, Metric
 from flagprompt.training.engine import ModelWithLoss
+from flagprompt.training.objectives import Objective
 from flagprompt.training.schedule import Schedule
+from flagprompt.utils.identity import identity
+
+FORMAT = 2  # of settings, and of the checkpoints that hold them
+UNKNOWN = "unknown"  # the value of a setting that can't be compared, and so is never the same
 
 # The other options say where and how often, and a requeued job may change them.
-_LEARNING_OPTIONS = (
-    "precision",
-    "balance",
-    "drop_last",
-    "eval_interval",
-    "best_metric",
+_LEARNING_OPTIONS = ("precision", "drop_last", "eval_interval", "best_metric")
+_NOT_IN_FORMAT_1 = frozenset(
+    {"model_files", "micro_batch_size", "encoded_rows", "groups", "label_weights", "frozen_parameters"}
 )
 
 
 def describe(
     with_loss: ModelWithLoss,
     strategy: CollateStrategy,
+    records: Batch,
     schedule: Schedule,
     options: TrainingOptions,
-    data: dict[str, Sequence[Example]],
+    metrics: Mapping[str, Metric],
+    data: Mapping[str, Sequence[Example]],
 ) -> dict[str, Any]:
-    """Everything that decides the result, in JSON's types."""
+    """Everything that decides the result, in JSON's types. A setting that is left out is None."""
+    model, picking = with_loss.model, options.best_metric or strategy.task.metric_names[0]
+    frozen = [name for name, each in model.named_parameters() if not each.requires_grad and model.adapter is None]
     settings = {
-        "model": with_loss.model.identity,
+        "model": model.identity,
+        "model_files": model.checksum,
+        "frozen_parameters": digest(frozen) if frozen else None,
         "input": [strategy.name, "instruction" if strategy.tokenizer.form.instruction else "cloze"],
         "task": digest(strategy.task),
         "pvp": strategy.pvp,
         "max_length": strategy.max_length,
-        "objective": repr(with_loss.objective),
-        "adapter": with_loss.model.adapter,
+        **_describe_objective(with_loss.objective),
+        "own_metric": (identity(metrics[picking]) or UNKNOWN) if picking in metrics else None,
+        "adapter": model.adapter,
         **asdict(schedule),
+        "micro_batch_size": options.micro_batch_size,  # it decides dropout's draws
+        "balance": options.balance is not False,
         **{name: getattr(options, name) for name in _LEARNING_OPTIONS},
-        **{name: rows_digest(rows) for name, rows in data.items() if rows},
+        **describe_rows(data),
+        # The same rows are another input under another tokenizer, or a strategy of the user's own.
+        "encoded_rows": digest([digest([row.before, row.after, row.answers, row.target]) for row in records.records]),
     }
     return plain(settings)
+
+
+def _describe_objective(objective: Objective) -> dict[str, Any]:
+    """A built-in objective is known by its settings, so that its checkpoints outlive an upgrade."""
+    if objective.is_built_in:
+        weights = [buffer.tolist() for buffer in objective.buffers()]
+        return {"objective": repr(objective), "label_weights": digest(weights) if weights else None}
+    # Its parameters may start at random. The code and the arguments that made them count instead.
+    known_as = identity(objective, by_shape=[each for each in objective.parameters() if each.requires_grad])
+    return {"objective": f"{type(objective).__name__} {known_as}" if known_as else UNKNOWN}
+
+
+def rows_digest(rows: Sequence[Example]) -> str:
+    return digest([(row.digest(), row.soft_label or row.label) for row in rows])
+
+
+def describe_rows(data: Mapping[str, Sequence[Example] | None]) -> dict[str, str]:
+    described = {name: rows_digest(rows) for name, rows in data.items() if rows}
+    groups = [row.group for rows in data.values() for row in rows or ()]
+    return described | ({"groups": digest(groups)} if any(group is not None for group in groups) else {})
+
+
+def as_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _NOT_IN_FORMAT_1}
+
+
+def differences(stored: Mapping[str, Any], stored_format: int, settings: Mapping[str, Any]) -> list[str]:
+    """The names of the settings that aren't certain to be as they were stored."""
+    names = {**settings, **stored} if stored_format > 1 else as_format_1({**settings, **stored})
+    changed = [name for name in names if settings.get(name) != stored.get(name) or settings.get(name) == UNKNOWN]
+    return [name for name in changed if name not in ("encoded_rows", "model_files")] or changed  # these follow others
 
 
 def plain(value: Any) -> Any:
@@ -52,10 +96,6 @@ def plain(value: Any) -> Any:
 
 def digest(value: Any) -> str:
     return sha256(_as_json(value)).hexdigest()[:16]
-
-
-def rows_digest(rows: Sequence[Example]) -> str:
-    return digest([(row.digest(), row.soft_label or row.label) for row in rows])
 
 
 def _as_json(value: Any) -> bytes:

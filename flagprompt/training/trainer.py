@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from flagprompt.cloze import Batch, CollateStrategy
@@ -17,20 +17,25 @@ from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.calibration import calibrate, check_calibratable
 from flagprompt.predictors.runs.load import load_run
+from flagprompt.predictors.runs.manifest import read_manifest
 from flagprompt.predictors.runs.save import write_run
 from flagprompt.predictors.single import TorchScorer
 from flagprompt.tasks import Example, Metric
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.training.charts import charting
+from flagprompt.training.dev_set import DevSet
 from flagprompt.training.engine import Engine, ModelWithLoss
 from flagprompt.training.local_engine import LocalEngine
 from flagprompt.training.loop import Loop
+from flagprompt.training.objective_checks import check_scores_suffice, needs_checking
 from flagprompt.training.objectives import LabelLoss, Objective
+from flagprompt.training.option_checks import check_data_options, check_folder_options
+from flagprompt.training.random_state import keeping_random_state
 from flagprompt.training.schedule import Schedule
-from flagprompt.training.settings import describe, digest
-from flagprompt.training.workspace import open_workspace
-from flagprompt.utils.launch import current_launch
+from flagprompt.training.settings import FORMAT, describe, digest
+from flagprompt.training.workspace import open_workspace, wait_for_last_save
+from flagprompt.utils.launch import alone_unless_asked, current_launch
 from flagprompt.utils.reporting import counted, log
 
 
@@ -43,6 +48,14 @@ class EarlierStages(NamedTuple):
 
 
 class Trainer:
+    """Trains a model's weights, in one process or on all of a launcher's ranks.
+
+    Args:
+        options: How to train. Any of its fields can be given by name instead.
+        objective: The loss. By default, the cross-entropy of the labels.
+        metrics: Functions of the predictions and the examples, by name. They are measured on dev beside the task's.
+    """
+
     def __init__(
         self,
         options: TrainingOptions | None = None,
@@ -51,21 +64,25 @@ class Trainer:
         metrics: Mapping[str, Metric] | None = None,
         **settings: Any,
     ) -> None:
-        """Any field of TrainingOptions can be given by name. `metrics` are reported beside the task's."""
         for name in settings.keys() - TrainingOptions.names():
             raise unknown("option", name, sorted(TrainingOptions.names()))
         self.objective, self.metrics = objective, dict(metrics or {})
-        self.options, self._config = replace(options or TrainingOptions(), **settings), None
+        self.options, self._config = replace(TrainingOptions.given(options), **settings), None
+        self._check_arguments()
         if current_launch() is not None:
             self._config = Config.load(self.options.deepspeed_config)
-            self.options = self._config.settle(self.options)
+            settled = self._config.settle(self.options)
+            # Said outright, so that the predictor goes on scoring on all the ranks.
+            self.options = replace(settled, model_parallel_size=settled.model_parallel_size or 1)
         if self.options.precision == "int8":
             raise FlagpromptError("int8 is for scoring; train in another precision, and then predict in int8")
-        self._hardware = Hardware.choose(self.options)
+        with alone_unless_asked(self.options):
+            self._hardware = Hardware.choose(self.options)
         if self.options.tensorboard is not None:
             require("tensorboard", "tensorboard")
-        if self.options.save_dir is None and (self.options.resume or self._config is not None):
-            raise FlagpromptError(f"{'resume' if self.options.resume else 'a launched job'} needs a save_dir")
+        if self.options.save_dir is None and self._config is not None:
+            raise FlagpromptError("a launched job needs a save_dir")
+        check_folder_options(self.options)
 
     def train(
         self,
@@ -81,43 +98,74 @@ class Trainer:
 
         With a `valid_dataset`, the weights that do best on it are kept. All that can fail early does, before any load.
         """
+        if not isinstance(collate_fn, CollateStrategy) or collate_fn.tokenizer.form != model.tokenizer.form:
+            raise FlagpromptError(
+                "collate_fn must be a strategy for this model: collate_strategy(task, model.tokenizer)"
+            )
         options, task = self.options, collate_fn.task
-        self._check(model, collate_fn, valid_dataset is not None)
-        if options.adapter is not None and options.adapter != model.adapter:
-            model.adapt(options.adapter)
-            collate_fn = collate_fn.with_tokenizer(model.tokenizer)
-        if calibration_dataset:
-            check_calibratable(task)
-        rows = training_rows(task, train_dataset)
-        records = collate_fn.for_training(rows)
-        dev = [] if valid_dataset is None else labelled_rows(valid_dataset)
-        collate_fn.encode(dev)
+        with alone_unless_asked(options), keeping_random_state(self._hardware.device):
+            check_data_options(options, task, valid_dataset is not None, self.metrics)
+            rows = training_rows(task, train_dataset)
+            dev = [] if valid_dataset is None else labelled_rows(valid_dataset)
+            calibration = calibration_dataset
+            if calibration:
+                check_calibratable(task)
+            if options.adapter is not None and options.adapter != model.adapter:
+                model.adapt(options.adapter)
+                collate_fn = collate_fn.with_tokenizer(model.tokenizer)
+            predictor = TorchScorer(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
+            predictor.trained_rows = frozenset(row.folded_digest() for row in (earlier.labelled if earlier else rows))
+            self._train(predictor, rows, dev, calibration, earlier)
+        return predictor
+
+    def _train(
+        self,
+        predictor: TorchScorer,
+        rows: Sequence[Example],
+        dev_rows: Sequence[Example],
+        calibration: Sequence[Example],
+        earlier: EarlierStages | None,
+    ) -> None:
+        options, config, model, strategy = self.options, self._config, predictor.model, predictor.strategy
+        records = strategy.for_training(rows)
+        strategy.encode(dev_rows)
         usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
-        schedule = Schedule.plan(options, len(rows), usual_lr)
-        with_loss = ModelWithLoss(model, self.objective or LabelLoss.usual(records, options.balance))
-        data = {"training_rows": rows, "dev_rows": dev, "calibration_rows": calibration_dataset}
-        settings = earlier.recipe if earlier else describe(with_loss, collate_fn, schedule, options, data)
-        shards = None if self._config is None else Shards(model, options, self._config, schedule.max_grad_norm)
-        predictor = TorchScorer(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
-        predictor.trained_rows = frozenset(row.folded_digest() for row in (earlier.labelled if earlier else rows))
-        evaluate = partial(predictor.evaluate, dev, self.metrics) if dev else None
+        schedule = Schedule.plan(options, len(rows), usual_lr, None if config is None else config.scheduler(options))
+        objective = LabelLoss.usual(records, options.balance) if self.objective is None else self.objective
+        with_loss, dev = (
+            ModelWithLoss(model, objective),
+            DevSet(predictor, dev_rows, self.metrics) if dev_rows else None,
+        )
+        data = {"training_rows": rows, "dev_rows": dev_rows, "calibration_rows": calibration}
+        settings = (
+            earlier.recipe if earlier else describe(with_loss, strategy, records, schedule, options, self.metrics, data)
+        )
+        wait_for_last_save(options)
+        shards = None if config is None else Shards(model, options, config, schedule.max_grad_norm)
+        schedule.check_learns()
 
         ranks = Ranks.join(options)
         with watching_ranks(), open_workspace(ranks, settings, options) as workspace:
             folder, state = workspace.folder, workspace.start
             if state is None:
                 log.info("%s holds this run, finished", folder)
-                return load_run(str(folder), predictor.options)
+                self._take_over(predictor, Path(str(folder)), dev, digest(settings))
+                return
             self._announce(model, records, schedule, ranks)
+            if dev is not None:
+                dev.report_overlap(picks_step=options.best_metric != "last")
             engine = self._start_engine(with_loss, schedule, shards)
             model.trained_as = digest(settings)
             with charting(options.tensorboard, state.step) as chart:
-                evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, evaluate, chart).run(records)
-            if calibration_dataset:
-                calibrate(predictor, calibration_dataset)
-                evaluation = None if evaluate is None else evaluate()
+                evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, dev, chart).run(records)
+            if calibration:
+                calibrate(predictor, calibration)
+                evaluation = None if dev is None else dev.evaluate()[0]
             engine.finish()
+            if needs_checking(objective):
+                ranks.on_main(lambda: check_scores_suffice(objective, model, records))
             predictor.training = {
+                "format": FORMAT,
                 "settings": settings,
                 "hardware": f"{ranks.size} x {self._hardware.device.type}, {self._hardware.precision}",
                 "kept_step": state.best_step or state.step,
@@ -129,7 +177,30 @@ class Trainer:
             if folder is not None:
                 write_run(predictor, folder, ranks)
                 log.info("saved the run in %s", folder)
-        return predictor
+
+    def _take_over(self, predictor: TorchScorer, folder: Path, dev: DevSet | None, trained_as: str) -> None:
+        """Leave the caller's model as the training of the finished run in `folder` left it."""
+        finished = load_run(folder, predictor.options)
+        model, [stored] = predictor.model, finished.parts
+        model.move_to(folder / str(read_manifest(folder).models[0].folder))
+        model.trained_as = trained_as
+        if self._config is None:
+            # In place, as the caller may hold the network.
+            model.network.load_state_dict(model.read_network().state_dict())
+        else:
+            model.hold(None, model.hardware, is_whole=True)
+        predictor.calibration, predictor.training = stored.calibration, finished.training
+        if dev is not None and self.metrics:  # they may have changed since
+            predictor.training = {**(finished.training or {}), "dev": asdict(dev.evaluate()[0])}
+
+    def _check_arguments(self) -> None:
+        if not isinstance(self.objective, Objective | None):
+            raise FlagpromptError(f"objective must be an instance of an Objective class, not {self.objective!r}")
+        for name, metric in self.metrics.items():
+            if not callable(metric) or name in ("loss", "last"):
+                raise FlagpromptError(f"metrics maps names other than loss and last to functions; {name!r} doesn't")
+        if self.options.balance and self.objective is not None and not self.objective.is_built_in:
+            raise FlagpromptError("balance weighs only the usual loss; weigh the labels in your own objective")
 
     def _start_engine(self, with_loss: ModelWithLoss, schedule: Schedule, shards: Shards | None) -> Engine:
         if shards is None:
@@ -138,18 +209,6 @@ class Trainer:
         from flagprompt.training.deepspeed_engine import DeepSpeedEngine
 
         return DeepSpeedEngine(with_loss, schedule, self.options, shards)
-
-    def _check(self, model: Model, strategy: CollateStrategy, has_dev: bool) -> None:
-        if not isinstance(strategy, CollateStrategy) or strategy.tokenizer.form != model.tokenizer.form:
-            raise FlagpromptError(
-                "collate_fn must be a strategy for this model: collate_strategy(task, model.tokenizer)"
-            )
-        figures = [*strategy.task.metric_names, *self.metrics, "loss", "last"]
-        if self.options.best_metric is not None:
-            if self.options.best_metric not in figures:
-                raise unknown("best_metric", self.options.best_metric, figures)
-            if not has_dev:
-                raise FlagpromptError("best_metric needs dev rows to be measured on")
 
     def _announce(self, model: Model, records: Batch, schedule: Schedule, ranks: Ranks) -> None:
         where = str(self._hardware.device)

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
+from msgspec import structs
 
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import TrainingOptions
@@ -13,9 +16,17 @@ from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
 from flagprompt.predictors.runs.save import locked
 from flagprompt.training.checkpoints import Checkpoints, Progress
+from flagprompt.training.settings import UNKNOWN, differences
+from flagprompt.utils.launch import current_launch
+from flagprompt.utils.reporting import log
 from flagprompt.utils.storage import scratch_name
 
 _SECONDS_TO_APPEAR = 5  # network file systems show a new file late
+_SECONDS_BETWEEN_TRIES = 0.25
+_SECONDS_TO_EXIT = 5
+_STEPS_THAT_SHOW_LIFE = 3  # a job that saves and stops changes the folder's time less often
+_MAY_CHANGE = ["micro_batch_size"]  # on resuming, as a smaller one is how a job that ran out of memory goes on
+_REPLACE = "use another folder, or replace it with --overwrite"
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,33 @@ class Workspace:
     folder: Path | None
     checkpoints: Checkpoints | None
     start: Progress | None  # None if the folder holds this training, finished
+
+
+def wait_for_last_save(options: TrainingOptions) -> None:
+    """A requeued job may start while the one before still saves. It waits, unless that one is training on.
+
+    This comes before the ranks connect, because the old job still holds their port and their devices.
+    """
+    if not options.resume or options.save_dir is None or not _is_locked(folder := Path(options.save_dir)):
+        return
+    log.info("waiting for the job that holds %s to stop", folder)
+    deadline, times = time.monotonic() + options.rank_timeout, set()
+    while _is_locked(folder):
+        with suppress(OSError):
+            times.add(folder.stat().st_mtime_ns)
+        if len(times) > _STEPS_THAT_SHOW_LIFE or time.monotonic() > deadline:
+            raise FlagpromptError(f"another job is writing to {folder}")
+        time.sleep(_SECONDS_BETWEEN_TRIES)
+    if current_launch() is not None:
+        time.sleep(_SECONDS_TO_EXIT)
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        with FileLock(folder / ".lock", blocking=False) if (folder / ".lock").exists() else nullcontext():
+            return False
+    except Timeout:
+        return True
 
 
 @contextmanager
@@ -40,9 +78,8 @@ def open_workspace(ranks: Ranks, settings: dict[str, Any], options: TrainingOpti
         _check_shared(ranks, folder)
         checkpoints = Checkpoints(folder, options.keep_checkpoints)
         ranks.on_main(checkpoints.sweep)
-        yield Workspace(
-            folder, checkpoints, ranks.on_main(lambda: _starting_point(folder, checkpoints, settings, options))
-        )
+        start = ranks.on_main(lambda: _starting_point(folder, checkpoints, settings, options))
+        yield Workspace(folder, checkpoints, start)
 
 
 def _check_shared(ranks: Ranks, folder: Path) -> None:
@@ -64,28 +101,34 @@ def _check_shared(ranks: Ranks, folder: Path) -> None:
 def _starting_point(
     folder: Path, checkpoints: Checkpoints, settings: dict[str, Any], options: TrainingOptions
 ) -> Progress | None:
-    """Where training starts in this folder. Other work is replaced only on `overwrite`."""
+    """Where training starts in this folder. Nothing that is there is replaced without `overwrite`."""
     fresh = Progress(settings=settings)
     if options.overwrite and not options.resume:
         return fresh
-    finished = None
+    changed = None
     if (folder / MANIFEST).exists():
-        finished = (read_manifest(folder).training or {}).get("settings", {})
-    if finished == settings and options.resume:
-        return None
-    latest = checkpoints.latest()
-    if latest is not None and latest.settings == settings and finished != settings:
-        if options.resume:
-            return latest
-        raise FlagpromptError(
-            f"{folder} holds this training, stopped after step {latest.step}; go on with --resume, "
-            "or start again with --overwrite"
-        )
-    for other in (finished, None if latest is None else latest.settings):
-        if other is not None and other != settings and not options.overwrite:
-            changed = [name for name in {**settings, **other} if settings.get(name) != other.get(name)]
+        training = read_manifest(folder).training or {}
+        changed = differences(training.get("settings", {}), training.get("format", 1), settings)
+        if not changed and options.resume:
+            return None
+        if not changed:
+            raise FlagpromptError(f"{folder} already holds this run; {_REPLACE}")
+    if (latest := checkpoints.latest()) is not None:
+        unlike = differences(latest.settings, latest.format, settings)
+        is_finished_runs = changed == _MAY_CHANGE and not (options.overwrite and not unlike)
+        if unlike in ([], _MAY_CHANGE) and not is_finished_runs:
+            if options.resume:
+                return structs.replace(latest, settings=settings)
             raise FlagpromptError(
-                f"{folder} holds a run with other settings ({listing(changed, 6)}); "
-                "use another folder, or replace it with --overwrite"
+                f"{folder} holds this training, stopped after step {latest.step}; go on with --resume, "
+                "or start again with --overwrite"
             )
-    return fresh
+        changed = changed or unlike
+    if changed is None or options.overwrite:
+        return fresh
+    if unknown := [name for name in changed if settings.get(name) == UNKNOWN]:
+        raise FlagpromptError(
+            f"{folder} holds a run that can't be compared with this one, whose {listing(unknown)} holds something "
+            f"that can't be pickled, such as an open file; {_REPLACE}"
+        )
+    raise FlagpromptError(f"{folder} holds a run with other settings ({listing(changed, 6)}); {_REPLACE}")

@@ -143,6 +143,29 @@ def test_two_nodes_survive_a_killed_and_a_stalled_rank(tiny, write, tmp_path):
     assert found == pytest.approx(rank_cases.train(tiny("glm", False), None)["probabilities"], abs=1e-4)
 
 
+FAILING = """
+import sys
+from torch import distributed as dist
+from flagprompt.cli import main
+
+destroy = dist.destroy_process_group
+dist.destroy_process_group = lambda: print("orderly shutdown") or destroy()
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_only_a_rank_that_succeeds_waits_for_the_others_at_exit(tiny, write, tmp_path, status):
+    """The failure is an error that the command turns into a status: the run folder is a file."""
+    out = write("run", "mine") if status else tmp_path / "run"
+    words = ["train", "--method", "zero-shot", "--task", "qqp", "--train", write("rows.tsv", OFFICIAL["qqp"][1])]
+    words += ["--model", tiny("glm"), "--model-parallel-size", 1, "--out", out]
+    rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with started([sys.executable, "-c", FAILING, *words], tmp_path / "log", env=rank) as job:
+        assert job.wait() == status, job.output
+    assert ("orderly shutdown" in job.output) == (status == 0)
+
+
 def test_the_slurm_example_starts_one_task_for_each_gpu(tmp_path, write):
     """Stand-ins for SLURM's two commands print what the script asks of them."""
     for name, body in {"scontrol": "printf 'node-a\\nnode-b\\n'", "srun": 'echo "$MASTER_ADDR $*"'}.items():

@@ -1,6 +1,7 @@
 """Real DeepSpeed on CPU ranks gives what one process gives. Many cases share each launch."""
 
 import json
+import math
 import shutil
 import sys
 from functools import cache
@@ -91,7 +92,7 @@ LARGE_BATCHES = {
     "steps_per_print": 100,
     "gradient_clipping": 0.5,
     "zero_optimization": {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 5e6, "cpu_offload": True},
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-5, "warmup_num_steps": 2000}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 3e-4, "warmup_num_steps": 2000}},
     "fp16": {"enabled": True, "loss_scale": 0, "hysteresis": 2},
     "optimizer": {"type": "Adam", "params": {"lr": 4e-4, "weight_decay": 0.02, "betas": [0.9, 0.98], "eps": 1e-6}},
     "activation_checkpointing": {"partition_activations": True},
@@ -161,9 +162,9 @@ def launch_of_two(case, out, tmp_path_factory):
         config = {"zero_optimization": {"stage": 2}, "fp16": {"initial_scale_power": 19, "hysteresis": 1}}
         folder = name.replace("resumed", "broken")
         cases[name] = case("train_in_fp16", "glm", folder, steps=20, deepspeed_config=config, **RESUMABLE, **extra)
-    cases["large"] = case(
-        "train", "bert", "large", batch_size=None, lr=None, steps=None, epochs=2, deepspeed_config=LARGE_BATCHES
-    )
+    left_open = {"batch_size": None, "lr": None, "deepspeed_config": LARGE_BATCHES}
+    cases["large"] = case("train", "bert", "large", steps=None, epochs=2, warmup=0.1, **left_open)
+    cases["scheduled"] = case("train", "bert", "scheduled", steps=5, **left_open)
     cases["fp16-zero-3"] = case("train_in_fp16", "glm", "fp16-zero-3", deepspeed_config=FP16_STAGE_3)
     cases["auto"] = case("train", "roberta", "auto", deepspeed_config=ALL_AUTO)
 
@@ -330,9 +331,15 @@ def test_fp16_skips_steps_that_overflow_learns_and_resumes_with_its_scale(two):
 
 
 def test_a_config_with_large_batches_of_its_own_still_trains(two, alone, launch_of_two):
-    settings = {"lr": 4e-4, "weight_decay": 0.02, "adam_betas": [0.9, 0.98], "adam_epsilon": 1e-6, "max_grad_norm": 0.5}
+    settings = {"lr": 3e-4, "weight_decay": 0.02, "adam_betas": [0.9, 0.98], "adam_epsilon": 1e-6, "max_grad_norm": 0.5}
     assert_same(two["large"], alone("train", "bert", {"steps": 2, "batch_size": 13, **settings}))
-    assert launch_of_two[1].count("is overridden: precision fp32 in place of fp16, the trainer's own scheduler") == 1
+    assert launch_of_two[1].count("is overridden: precision fp32 in place of fp16, log_interval 1 in place of 100") == 2
+    assert launch_of_two[1].count("warmup 0.1 in place of the scheduler") == 1
+
+
+def test_the_ranks_follow_the_configs_scheduler(two):
+    rates = [entry["lr"] for entry in two["scheduled"][0]["training"]["history"]]
+    assert rates == pytest.approx([3e-4 * math.log(count) / math.log(2000) for count in (1, 1, 2, 3, 4)])
 
 
 def test_buffers_are_sized_by_the_model_unless_the_config_says():

@@ -50,8 +50,12 @@ class Interrupted(LabelLoss):
         self.calls = calls
         self.offset = torch.nn.Parameter(torch.ones(1))
 
+    def __getstate__(self):
+        """Where it breaks off is no part of the loss."""
+        return {name: value for name, value in vars(self).items() if name not in ("calls", "_made_with")}
+
     def forward(self, model, batch):
-        if self.calls == 0:
+        if self.calls == 0 and self.training:
             raise KeyboardInterrupt
         self.calls = self.calls and self.calls - 1
         loss, count = super().forward(model, batch)
@@ -235,7 +239,7 @@ def test_the_users_objective_is_weighted_by_its_own_count(train):
 def test_resuming_gives_the_unbroken_run(train, tmp_path):
     settings = {"steps": 9, "save_interval": 2, "eval_interval": 3, "dev": reviews(4), "log_interval": 3}
     whole_objective, last_objective = Interrupted(), Interrupted(5)
-    unbroken = train(objective=whole_objective, **settings)
+    unbroken = train(objective=whole_objective, save_dir=tmp_path / "whole", **settings)
     with pytest.raises(KeyboardInterrupt):
         train(objective=Interrupted(5), save_dir=tmp_path, resume=True, **settings)
     with pytest.raises(FlagpromptError, match="didn't finish"):

@@ -1,0 +1,37 @@
+"""The dev rows, and those of them that may pick the best step."""
+
+from collections.abc import Mapping, Sequence
+
+from flagprompt.predictors.base import Evaluation, Predictor
+from flagprompt.tasks import Example, Metric
+from flagprompt.utils.reporting import counted, log
+
+
+class DevSet:
+    """Training rows among the dev rows would favour the most overfitted step, so only the held-out rows pick it."""
+
+    def __init__(self, predictor: Predictor, rows: Sequence[Example], metrics: Mapping[str, Metric]) -> None:
+        self._predictor, self._rows, self._metrics = predictor, rows, metrics
+        self._held_out = [index for index, row in enumerate(rows) if not predictor.was_trained_on(row)]
+
+    def report_overlap(self, picks_step: bool) -> None:
+        if not (shared := len(self._rows) - len(self._held_out)):
+            return
+        picking = f"; the other {len(self._held_out):,} pick the best step"
+        if not self._held_out:
+            picking = "; the best step is the one that fits them best, so give dev rows that are held out"
+        log.warning(
+            "the run is trained on %d of the %s, so its dev figures are too high%s",
+            shared,
+            counted(len(self._rows), "dev row"),
+            picking if picks_step else "",
+        )
+
+    def evaluate(self) -> tuple[Evaluation, Evaluation]:
+        """On all the rows, and on the held-out ones, or all again if there are none."""
+        predictor, predictions = self._predictor, self._predictor.predict(self._rows)
+        whole = predictor.evaluate(self._rows, self._metrics, predictions=predictions)
+        if len(self._held_out) in (0, len(self._rows)):
+            return whole, whole
+        rows, own = [self._rows[index] for index in self._held_out], [predictions[index] for index in self._held_out]
+        return whole, predictor.evaluate(rows, self._metrics, predictions=own)
