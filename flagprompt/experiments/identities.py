@@ -4,7 +4,7 @@ import inspect
 import platform
 from contextlib import suppress
 from functools import cache, partial
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.methods import Method
 from flagprompt.methods.auto import candidates
 from flagprompt.models import Hardware
+from flagprompt.models.checksums import fingerprint
 from flagprompt.options import ScoringOptions
 from flagprompt.training.settings import digest
 from flagprompt.utils.hub import fetch
@@ -32,7 +33,7 @@ def own_code() -> str:
     files = sorted(
         path for path in root.rglob("*.py") if path.parent.name != "cli" and path.stem not in ("reports", "plots")
     )
-    return digest([platform.python_version(), [*map(_version, _LIBRARIES.split())], [*map(_file_hash, files)]])
+    return digest([platform.python_version(), [*map(_version, _LIBRARIES.split())], [*map(fingerprint, files)]])
 
 
 def code_of(method: Method) -> str | None:
@@ -45,14 +46,10 @@ def code_of(method: Method) -> str | None:
 
 
 def weights_of(name: str) -> str | None:
-    """The hub's revision, with no download of weights, or a hash of all of a folder's files."""
+    """The hub's revision, with no download of weights, or a folder's fingerprint."""
     try:
         source = fetch(name, weights=False)
-        if source.revision:
-            return source.revision
-        files = sorted(path.relative_to(source.folder) for path in source.folder.rglob("*") if path.is_file())
-        shown = [file for file in files if not any(part.startswith(".") for part in file.parts)]
-        return digest([(file.as_posix(), _file_hash(source.folder / file)) for file in shown])
+        return source.revision or fingerprint(source.folder)
     except (FlagpromptError, OSError):
         return None
 
@@ -78,8 +75,3 @@ def _version(library: str) -> str | None:
         return version(library)
     except PackageNotFoundError:
         return None
-
-
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()
