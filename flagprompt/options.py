@@ -1,6 +1,7 @@
 """Every option, declared once. The command line builds its flags from these classes."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
@@ -12,6 +13,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 from flagprompt.errors import FlagpromptError, unknown
 
 DEFAULT_MODEL = "FacebookAI/roberta-base"
+SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "\uffff"}  # no text has the last
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 PeftName = Literal["lora", "ia3", "p-tuning"]
@@ -105,10 +107,19 @@ class FileOptions(Options):
         (), "Column with the text. Repeat it to join columns, or to name each of a task's fields in order."
     )
     label_column: str | None = option(None, "Column with the label.")
-    sheet: str | None = option(None, "Sheet of a workbook.")
+    sheet: str | None = option(None, "Sheet of a workbook, or key of a JSON file, with the rows.")
     encoding: str | None = option(None, "Encoding of a text file, such as cp1252. Default: detected.")
     separator: str | None = option(None, "What separates cells: comma, tab, semicolon, bar or none. Default: detected.")
     header_row: int | None = option(None, "Line or row of the header, or 0 for none. Default: detected.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.separator not in (None, *SEPARATORS) and not re.fullmatch(r'[^\w"\\\'\r\n]', str(self.separator)):
+            raise unknown("separator", self.separator, [*SEPARATORS, "another mark"])
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, UnicodeError):
+            raise FlagpromptError(f"unknown encoding {self.encoding!r}; use a name such as utf-8 or cp1252") from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -140,7 +140,7 @@ CELL = st.text(st.characters(categories=["L", "N", "P", "S", "Zs"], include_char
 @cases(40)
 @given(rows=st.lists(st.tuples(CELL, st.sampled_from(list(SINGLE))), min_size=1, max_size=8))
 def test_what_is_written_is_read_back(tmp_path, monkeypatch, suffix, rows):
-    monkeypatch.setattr("flagprompt.io.text_files._BLOCK", 64)  # so that values straddle blocks
+    monkeypatch.setattr("flagprompt.io.json_rows._BLOCK", 64)  # so that values straddle blocks
     write_rows(tmp_path / f"rows.{suffix}", rows)
     assert [(row.fields["text"], row.label) for row in sentiment().read(tmp_path / f"rows.{suffix}")] == rows
 

@@ -1,6 +1,7 @@
 """The estimator."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -9,7 +10,6 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from flagprompt.classifier.inputs import as_frame, examples_of
 from flagprompt.classifier.rows import LabelledRows
 from flagprompt.classifier.targets import Targets
 from flagprompt.errors import FlagpromptError, unknown
@@ -31,10 +31,9 @@ from flagprompt.tasks.data.infer_task import task_for_labels
 Group = TypeVar("Group", bound=Options)
 
 _GROUPS = (FileOptions, TaskOptions, AutoOptions, DoubtOptions, PromptOptions, MethodOptions, TrainingOptions)
+_FOR_FILES = ("sheet", "encoding", "separator", "header_row", "describe")
 _DEFAULTS: dict[str, Any] = {"method": "auto", "model": None, "task": None, "descriptions": None, "shots": None}
-_DEFAULTS |= {
-    spec.name: spec.default for group in _GROUPS for spec in fields(group) if spec.name not in ("sheet", "describe")
-}
+_DEFAULTS |= {spec.name: spec.default for group in _GROUPS for spec in fields(group) if spec.name not in _FOR_FILES}
 _OF_THE_RUN = "estimator"
 
 
@@ -67,29 +66,32 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
 
         files, options = self._options(FileOptions), self._options(TrainingOptions)
         given = None if self.task is None else load_task(self.task)
-        data = LabelledRows.of(X, y, files, given)
-        task = _checked(given or data.task(self._options(TaskOptions))).described(self.descriptions or {})
+        data, shape, descriptions = LabelledRows(X, y, files), self._options(TaskOptions), self.descriptions or {}
+        if given is not None and shape.changed():
+            raise FlagpromptError("a task says whether it is a pair or multi-label; leave out pair and multi_label")
+        task = _checked(given or data.infer_task(shape, descriptions)).described(descriptions)
+        targets = data.targets(task)
         rows, (dev_texts, dev_labels) = data.examples(task), dev if isinstance(dev, tuple) else (dev, None)
         self.predictor_ = fit(
             task,
             rows if self.shots is None else sample_shots(task, rows, self.shots, options.seed),
             method=self.method,
             model=self.model,
-            dev=None if dev is None else LabelledRows.of(dev_texts, dev_labels, files, task).examples(task),
+            dev=None if dev is None else LabelledRows(dev_texts, dev_labels, files).examples(task),
             unlabeled=self._examples(task, unlabeled),
             prompt=self._options(PromptOptions),
             auto=self._options(AutoOptions),
             settings=self._options(MethodOptions),
             options=options,
         )
-        return self._fitted(data.targets)
+        return self._fitted(targets)
 
     def fit_labels(self, labels: Any, *, unlabeled: Any = None) -> Self:
         """Get ready to predict from the labels' names alone, with no examples."""
         from flagprompt.methods.auto.untrained import from_labels
 
         targets, shape = Targets.of(labels), self._options(TaskOptions)
-        task = task_for_labels(targets.cells, bool(shape.pair), bool(shape.multi_label))
+        task = task_for_labels(targets.cells, bool(shape.pair), bool(shape.multi_label), exact=True)
         task, rows = task.described(self.descriptions or {}), self._examples(task, unlabeled)
         prompt, auto, options = self._options(PromptOptions), self._options(AutoOptions), self._options(ScoringOptions)
         self.predictor_ = from_labels(task, self.model, unlabeled=rows, prompt=prompt, auto=auto, options=options)
@@ -97,8 +99,8 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Any) -> Array:
         """Labels in the form that `fit` got them. With `abstain`, a row in doubt gets None."""
-        predictions = self.predictions(X)
-        chosen = [None if self.abstain and each.doubt else each.labels for each in predictions]
+        labels = [None if self.abstain and each.doubt else each.forced for each in self.predictions(X)]
+        chosen = [label if label is None or isinstance(label, tuple) else (label,) for label in labels]
         return self._targets.as_given(self.predictor_.task, chosen)
 
     def predict_proba(self, X: Any) -> Array:
@@ -108,7 +110,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         return np.array(shares).reshape(-1, len(labels))
 
     def predictions(self, X: Any) -> list[Prediction]:
-        """All that is known of each row, such as its `doubt`: None, "not sure" or "fits none"."""
+        """All that is known of each row, such as its `doubt`: None, "not sure", "fits none" or "no text"."""
         check_is_fitted(self)
         self.predictor_.doubt = self._options(DoubtOptions)
         return self.predictor_.predict(self._examples(self.predictor_.task, X))
@@ -117,15 +119,14 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         """The share of the labelled rows that get exactly their labels. One that `fit` never saw counts as missed."""
         check_is_fitted(self)
         task, right, weights = self.predictor_.task, [], []
-        data = LabelledRows.of(X, y, self._options(FileOptions), task)
-        predictions, cells = self.predictions(data.frame), data.targets.cells
+        cells, predictions = LabelledRows(X, y, self._options(FileOptions)).targets(task).cells, self.predictions(X)
         for index, (prediction, cell) in enumerate(zip(predictions, cells, strict=True)):
             try:
                 label: Any = task.parse_cell(cell)
             except FlagpromptError:
                 label = cell
             if label is not None:
-                right.append(prediction.label == label)
+                right.append(prediction.forced == label)
                 weights.append(1 if sample_weight is None else np.asarray(sample_weight)[index])
         return float(np.average(right, weights=weights))
 
@@ -156,8 +157,8 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
     def _options(self, group: type[Group]) -> Group:
         return group.picked(self.get_params())
 
-    def _examples(self, task: Task, X: Any) -> list[Example]:
-        return [] if X is None else examples_of(task, as_frame(X), self._options(FileOptions).text_column)
+    def _examples(self, task: Task, X: Any) -> Sequence[Example]:
+        return [] if X is None else task.examples(X, with_labels=False, options=self._options(FileOptions))
 
     def _fitted(self, targets: Targets) -> Self:
         predictor = self.predictor_

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils.validation import column_or_1d
 
-from flagprompt.classifier.inputs import as_list
+from flagprompt.io.frames import as_list
 from flagprompt.predictors.base import Array
 from flagprompt.tasks import Label, Task
-from flagprompt.tasks.data.label_sets import split_labels
 from flagprompt.tasks.examples import label_key
+from flagprompt.tasks.label_sets import from_vector, split_labels, vector_length
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,15 @@ class Targets:
     classes: Array = field(default_factory=lambda: np.zeros(0))
 
     @classmethod
-    def of(cls, y: Any) -> Self:
+    def of(cls, y: Any, names: Sequence[Any] = ()) -> Self:
         y = y.toarray() if issparse(y) else y
         if len(getattr(y, "shape", ())) == 2 and y.shape[1] == 1:
             y = column_or_1d(y, warn=True)
         cells = as_list(y)
-        widths = {len(cell) if isinstance(cell, list) else 0 for cell in cells}
-        if len(widths) > 1 or max(widths, default=0) < 2 or not all(mark in (0, 1) for cell in cells for mark in cell):
+        if not (length := len(names) or (any(isinstance(cell, list) for cell in cells) and vector_length(cells))):
             return cls(cells)
-        columns = tuple(getattr(y, "columns", range(max(widths))))
-        return cls([[name for name, mark in zip(columns, cell, strict=True) if mark] for cell in cells], columns)
+        columns = tuple(names or getattr(y, "columns", range(length)))
+        return cls([from_vector(cell, columns) for cell in cells], columns)
 
     def summary(self, task: Task) -> Self:
         """With `classes` in scikit-learn's order, and without the rows."""

@@ -12,16 +12,16 @@ import typer
 from flagprompt.cli.flags import DataFile, Overwrite, refuse
 from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
+from flagprompt.io.writing import write_separated
 from flagprompt.options import DoubtOptions, FileOptions, ScoringOptions
 from flagprompt.tasks.benchmarks.submissions import SUFFIXES, Benchmark, submission_lines
 from flagprompt.tasks.data.predictions import (
-    Result,
-    check_destination,
+    PredictedRow,
+    check_file_type,
     json_lines,
     table,
     write_lines,
     write_predictions,
-    write_separated,
 )
 from flagprompt.tasks.data.reading import FileRows
 from flagprompt.utils.launch import is_main_rank
@@ -42,7 +42,7 @@ def predict(
 ) -> None:
     """Predict a label for each row, in the file's order."""
     if out is not None:
-        check_destination(out, request.data)
+        check_file_type(out)
     if submission and (doubt.abstain or (out and out.suffix.lower() != SUFFIXES[submission])):
         raise FlagpromptError(f"a {submission} submission is a {SUFFIXES[submission]} file, with a label for every row")
     if not doubt.abstain and (submission or out is None or out.suffix.lower() in (".json", ".jsonl")):
@@ -62,12 +62,12 @@ def predict(
             if submission:
                 write_lines(partial, lines)
             else:
-                write_predictions(partial, rows.cell_names, results, doubt.abstain)
+                write_predictions(partial, rows.table, rows.cell_names, results, doubt.abstain)
         flagged = listing(f"{count:,} {flag!r}" for flag, count in doubts.items() if flag)
         log.info("wrote %s to %s%s", counted(len(rows), "prediction"), out, flagged and f"; flagged {flagged}")
 
 
-def _counting(results: Iterable[Result], doubts: Counter[str | None]) -> Iterator[Result]:
+def _counting(results: Iterable[PredictedRow], doubts: Counter[str | None]) -> Iterator[PredictedRow]:
     for result in results:
         doubts[result[1].doubt] += 1
         yield result
@@ -89,7 +89,7 @@ def suggest(
 ) -> None:
     """List the rows that are most worth labelling next."""
     if out is not None:
-        check_destination(out, data, as_table=True)
+        check_file_type(out, as_table=True)
     request = Request(data=data, run=run, files=files, options=options)
     output = request.output(out, overwrite)
     rows, predictor = request.open(FileRows.check, with_labels=True)
@@ -106,5 +106,5 @@ def suggest(
         write_separated(sys.stdout, table(columns, results), ",", "\n")
     elif is_main_rank():
         with output.writing() as partial:
-            write_predictions(partial, columns, results)
+            write_predictions(partial, rows.table, columns, results)
         log.info("wrote %s to %s", counted(len(results), "row"), out)

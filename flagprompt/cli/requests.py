@@ -31,7 +31,6 @@ from flagprompt.options import (
     TaskOptions,
 )
 from flagprompt.tasks import Dataset, Example, Task, load_task, read_labelled
-from flagprompt.tasks.data.binding import Binding
 from flagprompt.tasks.data.infer_task import stream_for_labels
 from flagprompt.tasks.data.reading import FileRows
 from flagprompt.utils.reporting import log, printable
@@ -116,14 +115,14 @@ class Request:
             predictor = self._load_run(self.run)
             _check_doubt(doubt, predictor.task, predictor)
             predictor.doubt = doubt
-            rows = read(FileRows.open(Binding(predictor.task, self.files, with_labels), self.data))
+            rows = read(FileRows.open(predictor.task, self.data, self.files, with_labels))
             return rows, self._recalibrated(predictor)
         if self.labels is not None:
             names = [name.strip() for name in next(csv.reader([self.labels], skipinitialspace=True), [])]
             task, file = stream_for_labels(self.data, [*filter(None, names)], self.files, self.shape, with_labels)
         elif self.task_name is not None:
             task = named_task(self.task_name, self.shape)
-            file = FileRows.open(Binding(task, self.files, with_labels), self.data)
+            file = FileRows.open(task, self.data, self.files, with_labels)
         else:
             raise FlagpromptError("give --run for a trained run, or --labels or --task to score with no training")
         _check_doubt(doubt, task)

@@ -7,8 +7,9 @@ from msgspec import structs
 
 from flagprompt.cloze import InputForm
 from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
+from flagprompt.io.cells import word_count
 from flagprompt.tasks import PVP, Task
-from flagprompt.tasks.data.columns import is_numbered, is_usual_name, word_count
+from flagprompt.tasks.data.columns import is_numbered, is_usual_name
 from flagprompt.tasks.examples import as_text, label_key
 from flagprompt.tasks.pattern import literal
 

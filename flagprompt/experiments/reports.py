@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from flagprompt.tasks.data.predictions import write_separated
+from flagprompt.io.writing import write_separated
 from flagprompt.utils.reporting import printable
 
 Result = dict[str, Any]  # one cell's

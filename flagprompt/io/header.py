@@ -1,100 +1,147 @@
-"""Finds a table's header among a file's first lines."""
+"""Finds the header among a table's first rows, by the rules in docs/files.md."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from statistics import median
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.io.delimited import Line
-from flagprompt.tasks.data.columns import column_key, is_usual_name, word_count
-from flagprompt.tasks.examples import as_text, label_key
+from flagprompt.io.cells import Line, as_text, numbered_names, repeats, word_count
 
-IsHeader = Callable[[Sequence[str]], bool]
+TOP_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the caller knows of a table before it is read."""
+
+    is_known_name: Callable[[str], bool] = lambda name: False  # whether a cell is a name that a column might have
+    layout: Sequence[str] = ()  # the columns, if there is no header
+    quoting: str | None = None  # of tab-separated text: "bare" or "doubled"
+    keep_nested: bool = False  # whether JSON's inner objects stay whole
 
 
 class Header(NamedTuple):
-    reading: str  # the separator or the sheet that has the table
-    start: int  # how many lines come before its rows
-    columns: list[str]
-    is_made_up: bool = False  # the file has no header, and its columns are numbered
+    line: int  # where the table starts
+    names: list[str]
+    known: int = 0  # how many of the names are known ones
+    is_in_file: bool = True  # if not, the names are made up, and the table starts with a row
 
 
-def find_header(tops: dict[str, list[Line]], is_header: IsHeader, layout: Sequence[str]) -> Header:
-    """The first row that `is_header` accepts; else `layout`, if that fits; else what the rows' shapes suggest."""
-    rows = {
-        reading: [Header(reading, number, list(map(as_text, cells))) for number, cells in lines]
-        for reading, lines in tops.items()
-        if lines
-    }
-    if not rows:
-        raise FlagpromptError("the file is empty")
-    accepted = [row for top in rows.values() for row in top if is_header(row.columns)]
-    if accepted:
-        # A title that is just a column's name, such as "Text", loses to the wider header below it.
-        return max(accepted, key=lambda row: (_filled(row) > 1, -row.start))
-    for reading, top in rows.items():
-        fitting = [row.start for row in top if len(row.columns) == len(layout)]
-        if len(fitting) * 2 > len(top):
-            return Header(reading, fitting[0] - 1, list(layout))
-    return _by_shape(max(rows.values(), key=_regularity))
+class Grid:
+    """The first rows of a sheet, or of a text under one separator."""
 
+    def __init__(self, lines: Sequence[Line], expected: Expected) -> None:
+        self.expected = expected
+        self.rows = {number: [as_text(cell).strip() for cell in cells] for number, cells in lines}
+        self._distinct = set(map(tuple, self.rows.values()))  # a repeated row is no new evidence
+        self._counts = Counter(cell for row in self._distinct for cell in enumerate(row) if cell[1])
+        self.wide = [number for number, row in self.rows.items() if _filled(row) > 1]
+        widths = Counter(len(self.rows[number]) for number in self.wide)
+        self.width = max(widths, key=lambda width: (widths[width], width), default=1)
+        fitting = {number: row for number in self.wide or self.rows if len(row := self.rows[number]) == self.width}
+        # A space after each separator marks a sentence, such as a title, that was cut at its commas.
+        spaced = {n for n, cells in lines if n in self.wide and all(as_text(cell)[:1] == " " for cell in cells[1:])}
+        self.is_spaced = len(spaced) * 2 > len(self.wide)
+        usual = sorted(map(_filled, fitting.values()))[(len(fitting) - 1) // 2] if fitting else 0
+        self.full = [  # the rows that can't be titles
+            number
+            for number, row in fitting.items()
+            if self._recurs(row) or (_filled(row) >= usual and (self.is_spaced or number not in spaced))
+        ]
 
-def _filled(row: Header) -> int:
-    return sum(bool(cell.strip()) for cell in row.columns)
+    def header(self, given_row: int | None) -> Header:
+        if given_row == 0:
+            return self._made_up(min(self.rows))
+        if given_row is not None:
+            if given_row not in self.rows:
+                raise FlagpromptError(f"--header-row is {given_row}, and no row starts there")
+            return Header(given_row, self.rows[given_row], self._known(given_row))
+        if named := self.named():
+            return named
+        first, has_layout = (self.full or list(self.rows))[0], len(self.expected.layout) == self.width
+        is_header = False if has_layout else self._heads(first)
+        if is_header:
+            return Header(first, self.rows[first])
+        above = [n for n, row in self.rows.items() if n < first and (len(row) == self.width or not has_layout)]
+        if is_header is None or above:
+            raise FlagpromptError(
+                f"row {[*above, first][0]} could be {'a title' if above else 'the header'} or the first of the rows; "
+                "give the header's number as --header-row, or 0 if the file has neither title nor header"
+            )
+        return self._made_up(first)
 
+    def named(self) -> Header | None:
+        """The row with the most known names, of those that could be the header."""
+        found = [
+            Header(number, self.rows[number], known)
+            for number in self.wide or list(self.rows)[:5]
+            if (known := self._known(number)) and self._could_head(number, known)
+        ]
+        return max(found, key=lambda one: (one.known, one.line in self.full, self._is_names(one.names)), default=None)
 
-def _regularity(top: list[Header]) -> tuple[bool, int]:
-    """The right separator gives a header with the usual names, or else the most rows of one width."""
-    widths = Counter(len(row.columns) for row in top if _filled(row) > 1)
-    return any(_has_usual_name(row) and _filled(row) > 1 for row in top[:10]), max(widths.values(), default=0)
+    def is_typed(self, index: int) -> bool:
+        """Whether a column holds labels or numbers, as prose that is cut at its commas would not."""
+        rows = dict.fromkeys(tuple(self.rows[number]) for number in self.full[1:])
+        cells = [row[index] for row in rows if row[index]]
+        return len(cells) > 1 and (repeats(cells) or all(map(_is_number, cells)))
 
+    def _could_head(self, number: int, known: int) -> bool:
+        if not self.full or number == self.full[0]:
+            return True
+        if number < self.full[0]:
+            return known > 1 or not self._heads(self.full[0])
+        is_among_rows = any(self._recurs(self.rows[other]) for other in self.full if other <= number)
+        return self._is_names(self.rows[number]) and (known > 1 or not is_among_rows)
 
-def _has_usual_name(row: Header) -> bool:
-    return any(map(is_usual_name, row.columns)) and all(len(cell) < 200 for cell in row.columns)
-
-
-def _by_shape(top: list[Header]) -> Header:
-    wide = [row for row in top if _filled(row) > 1]
-    if not wide:
-        return _single_column(top)
-    width = Counter(len(row.columns) for row in wide).most_common(1)[0][0]
-    full = [row for row in wide if len(row.columns) == width]
-    # A title leaves most cells empty. A header fills those that its rows do, except perhaps an index's.
-    usual = median(map(_filled, full))
-    first = next(row for row in full if _filled(row) >= usual - (not row.columns[0].strip()))
-    if _has_usual_name(wide[0]) and _filled(wide[0]) > width / 2 and _names_columns(wide[0], full):
-        return wide[0]  # rows of several lines, or with the separator in their text, have hidden the true width
-    # Prose has commas here and there, and a table has its separator in nearly every row.
-    if len(full) < 0.8 * sum(row.start >= first.start for row in top) and not _has_usual_name(first):
-        return _single_column(top)
-    if _names_columns(first, full):
-        return first
-    return Header(first.reading, first.start - 1, [f"column {number + 1}" for number in range(width)], True)
-
-
-def _names_columns(row: Header, rows: list[Header]) -> bool:
-    """A header has no number or whole sentence in it, and none of its names comes again in its own column."""
-    below = [other for other in rows if other.start > row.start and other.columns != row.columns]
-    for index, name in enumerate(row.columns):
-        cells = {label_key(other.columns[index]) for other in below if index < len(other.columns)}
-        if name.strip() and label_key(name) in cells:
+    def _heads(self, number: int) -> bool | None:
+        """Whether a row differs from those below it as a header does. None if that can't be told."""
+        row, below = self.rows[number], [self.rows[other] for other in self.full if other > number]
+        if self.width > 1 and [name for name in row if name] == [str(n) for n in range(len(row) - (not row[0]))]:
+            return True  # pandas numbers the columns that have no names
+        if not below or self._recurs(row):
             return False
-    is_data = any(re.fullmatch(r"\W*+\d[\W\d]*+", name) for name in row.columns)
-    is_data |= any(word_count(name) > 3 and not name.rstrip().endswith(("?", ":", ")")) for name in row.columns)
-    return not is_data or sum(map(is_usual_name, row.columns)) > (_filled(row) == 2)
+        columns = [(name, [*filter(None, cells)]) for name, *cells in zip(row, *below, strict=True) if name]
+        prose = [(name, cells) for name, cells in columns if sum(map(_is_name, cells)) * 2 < len(cells)]
+        if self.width == 1:
+            return bool(prose and re.fullmatch(r"\w+", row[0])) and word_count(row[0]) == 1
+        numbers = {_is_number(name) for name, cells in columns if cells and all(map(_is_number, cells))}
+        if len(numbers) == 1:
+            return not numbers.pop()
+        is_over_labels = any(cells and 1 not in Counter(cells).values() for _, cells in columns)
+        if is_over_labels and all(_is_name(name) or name.endswith(("?", ":")) for name in row if name):
+            return True
+        if self._is_names(row) and any(not any(map(_is_name, cells)) for _, cells in prose):
+            return True
+        return None if any(_is_name(name) or name.endswith(("?", ":")) for name in row) else False
+
+    def _made_up(self, line: int) -> Header:
+        layout = list(self.expected.layout)
+        return Header(line, layout if len(layout) == self.width else numbered_names(self.width), is_in_file=False)
+
+    def _known(self, number: int) -> int:
+        """A label such as `question` is no name, and shows that by coming again in its column."""
+        return sum(
+            self._counts[cell] == 1 and self.expected.is_known_name(cell[1]) for cell in enumerate(self.rows[number])
+        )
+
+    def _recurs(self, row: list[str]) -> bool:
+        return any(self._counts[cell] > 1 for cell in enumerate(row))
+
+    def _is_names(self, row: list[str]) -> bool:
+        return all(_is_name(cell) or self.expected.is_known_name(cell) for cell in row if cell)
 
 
-def _single_column(top: list[Header]) -> Header:
-    texts = [" ".join(row.columns).strip() for row in top]
-    for row, text in zip(top[:5], texts, strict=False):
-        if is_usual_name(text) or (row is top[0] and _is_lone_name(text, texts[1:])):
-            return row
-    width = len(top[0].columns) if all(_filled(row) == 1 and len(row.columns) > 1 for row in top) else 1
-    return Header(top[0].reading, 0, [f"column {number + 1}" for number in range(width)], True)
+def _filled(row: Sequence[str]) -> int:
+    """A blank first cell counts, since an index has no name."""
+    return len(row) - row.count("") + (len(row) > 1 and not row[0] and bool(row[1]))
 
 
-def _is_lone_name(text: str, others: list[str]) -> bool:
-    """One word, with no mark after it, above sentences."""
-    return column_key(text).isalnum() and word_count(text) == 1 and median(map(word_count, others or [""])) > 3
+def _is_name(cell: str) -> bool:
+    return 0 < word_count(cell) <= 3 and len(cell) < 50 and not cell.endswith((".", "!", "?", "。"))
+
+
+def _is_number(cell: str) -> bool:
+    """Or a date, a time or an id: it has more digits than letters."""
+    return sum(map(str.isdigit, cell)) > sum(map(str.isalpha, cell))

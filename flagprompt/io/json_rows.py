@@ -1,88 +1,173 @@
-"""Reads a list of JSON objects, or objects one after another, a piece at a time."""
+"""Reads JSON lines, and JSON documents in the layouts that docs/files.md lists."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
-from flagprompt.errors import FlagpromptError
-from flagprompt.io.text_files import check_nesting
+import ijson
+
+from flagprompt.errors import FlagpromptError, first_line, listing, unknown
+from flagprompt.io.cells import Row, Table, unique_names
+from flagprompt.io.header import Expected
+from flagprompt.io.text_files import TextFile, check_nesting
 from flagprompt.utils import limits
 
-_GAP = re.compile(r"[\s\ufeff]*")
+_BLOCK = 2**16
 _DECODER = json.JSONDecoder(strict=False)
-_LONGEST_WORD = 16  # of JSON's own, such as -Infinity
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_WHOLE_STRINGS = re.compile(rf'(?:[^"]*+{_STRING})*+', re.DOTALL)
+# Python writes these, and ijson refuses or garbles them: NaN, a number beyond 64 bits, half of a surrogate pair.
+_UNSAFE = re.compile(rf"{_STRING}|NaN|-?Infinity|[-+.eE\d]+", re.DOTALL)
+
+Events = Iterator[tuple[str, Any]]
 
 
-def json_rows(blocks: Iterator[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object with its place."""
-    text, items = _Text(blocks), 0
-    while text.peek():
-        if not text.take("["):
-            yield _checked(f"line {text.line}", text.value())
-            continue
-        while not text.take("]"):
-            items += 1
-            yield _checked(f"item {items}", text.value())
-            if not text.take(",") and text.peek() != "]":
-                raise FlagpromptError(f"line {text.line}: the JSON list needs a comma or a closing bracket here")
+def read_json(file: TextFile, expected: Expected, key: str | None) -> Table:
+    """`key` picks one of the lists in a file that has several."""
+    with file.open() as text:
+        first = text.readline(limits.ROW.most).strip()
+    objects = partial(_lines if first.startswith("{") and first.endswith("}") else _document, file)
+    found = objects()
+    place, lone = next(found, ("", None))
+    if not place.startswith("item") and lone and next(found, None) is None and (rows := _inner(lone, expected, key)):
+        objects = partial(_numbered, rows)
+    elif key is not None:
+        raise FlagpromptError("it has only one list of rows; leave out --sheet")
+    flatten = dict if expected.keep_nested else flattened
+    return Table.of("JSON", lambda: (Row(place, flatten(_checked(place, row))) for place, row in objects()))
 
 
-def _checked(place: str, row: Any) -> tuple[str, dict[str, Any]]:
-    if not isinstance(row, dict):
+def flattened(row: dict[str, Any]) -> dict[str, Any]:
+    """Inner keys become columns such as `data.text`."""
+    cells: dict[str, Any] = {}
+    for name, value in row.items():
+        if type(value) is dict and value:
+            cells |= {f"{name}.{key}": inner for key, inner in flattened(value).items()}
+        else:
+            cells[name] = value
+    if type(row.get("data")) is dict and type(row.get("annotations")) is list:
+        with suppress(KeyError, TypeError):
+            cells["annotations.label"] = _label_studio_choices(row["annotations"])
+    return cells
+
+
+def _label_studio_choices(annotations: list[Any]) -> str | list[str] | None:
+    chosen = {frozenset(name for each in one["result"] for name in each["value"]["choices"]) for one in annotations}
+    labels, *others = [sorted(names) for names in chosen if names] or [[]]
+    # A row on which annotators disagree has no label, as in MNLI.
+    return None if others or not labels else labels if len(labels) > 1 else labels[0]
+
+
+def _inner(lone: dict[str, Any], expected: Expected, key: str | None) -> list[Any] | None:
+    """The rows inside a file's only object, unless that is itself a row."""
+    values, kinds = list(lone.values()), set(map(type, lone.values()))
+    if type(lone.get("text")) is str or (expected.keep_nested and any(map(expected.is_known_name, lone))):
+        return None
+    if lists := dict(_lists_of_objects(lone)):
+        lists.pop("schema.fields", None)  # pandas describes its columns there
+        if key is None and len(lists) > 1:
+            raise FlagpromptError(f"several keys could hold the rows ({listing(lists)}); pick one with --sheet")
+        if key is not None and key not in lists:
+            raise unknown("key", key, lists)
+        return lists[key] if key else next(iter(lists.values()), None)
+    if kinds == {list} and {"columns", "data"} <= lone.keys() and set(map(type, lone["data"])) == {list}:
+        return [dict(zip(unique_names(lone["columns"]), row, strict=False)) for row in lone["data"]]
+    if kinds == {list} and len(set(map(len, values))) == 1:
+        return [dict(zip(lone, cells, strict=True)) for cells in zip(*values, strict=True)]
+    if kinds == {dict} and all(value.keys() == values[0].keys() for value in values):
+        is_by_row = any(map(expected.is_known_name, values[0])) or all(map(str.isdecimal, lone))
+        return values if is_by_row else [{name: lone[name][row] for name in lone} for row in values[0]]
+    return None
+
+
+def _lists_of_objects(outer: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    for name, value in outer.items():
+        if type(value) is dict:
+            yield from ((f"{name}.{key}", rows) for key, rows in _lists_of_objects(value))
+        elif type(value) is list and _are_objects(value):
+            yield name, value
+
+
+def _are_objects(values: list[Any]) -> bool:
+    return bool(values) and all(type(value) is dict for value in values)
+
+
+def _numbered(rows: list[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"item {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _checked(place: str, row: Any) -> dict[str, Any]:
+    if type(row) is not dict:
         raise FlagpromptError(f"{place} is not a JSON object")
-    check_nesting(row, place)
-    return place, row
+    return row
 
 
-class _Text:
-    """The part of a file that has been read and not yet decoded."""
-
-    def __init__(self, blocks: Iterator[str]) -> None:
-        self.blocks, self.buffer, self.position, self.line = blocks, "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the file's end."""
-        while True:
-            self._move_to(_GAP.match(self.buffer, self.position).end())  # type: ignore[union-attr]
-            if self.position < len(self.buffer) or not self._read_more():
-                return self.buffer[self.position : self.position + 1]
-
-    def take(self, mark: str) -> bool:
-        is_next = self.peek() == mark
-        self.position += is_next
-        return is_next
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
+def _lines(file: TextFile) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(file.lines(), 1):
+        if line := line.strip("\ufeff \t\n"):
             try:
-                value, end = _DECODER.raw_decode(self.buffer, self.position)
+                row = _DECODER.decode(line)
             except json.JSONDecodeError as error:
-                is_unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - _LONGEST_WORD
-                if is_unfinished:
-                    limits.ROW.check(len(self.buffer) - self.position, f"the object on line {self.line}")
-                if not (is_unfinished and self._read_more()):
-                    raise FlagpromptError(f"line {self.line} starts JSON that is not valid: {error.msg}") from None
+                raise FlagpromptError(f"line {number} starts JSON that is not valid: {error.msg}") from None
             except RecursionError:
-                raise limits.NESTING.passed_by(f"line {self.line}") from None
+                raise limits.NESTING.passed_by(f"line {number}") from None
             except ValueError:
-                raise FlagpromptError(f"line {self.line} has a number of thousands of digits") from None
-            else:
-                self._move_to(end)
-                return value
+                raise FlagpromptError(f"line {number} has a number of thousands of digits") from None
+            if line.count("[") + line.count("{") > limits.NESTING.most:
+                check_nesting(row, f"line {number}")
+            yield f"line {number}", row
 
-    def _move_to(self, position: int) -> None:
-        self.line += self.buffer.count("\n", self.position, position)
-        self.position = position
 
-    def _read_more(self) -> bool:
-        """At least double what is held, so that a long value is decoded only a few times."""
-        pieces = [self.buffer[self.position :]]
-        wanted = min(len(pieces[0]), limits.ROW.most - len(pieces[0]))
-        for block in self.blocks:
-            pieces.append(block)
-            if (wanted := wanted - len(block)) <= 0:
-                break
-        self.buffer, self.position = "".join(pieces), 0
-        return len(pieces) > 1
+def _document(file: TextFile) -> Iterator[tuple[str, Any]]:
+    """A list's items, one at a time; or objects, one after another."""
+    events, count = ijson.basic_parse(ijson.from_iter(_blocks(file)), use_float=True, multiple_values=True), 0
+    try:
+        for event in events:
+            is_list = event[0] == "start_array"
+            for first in _until("end_array", events) if is_list else [event]:
+                count += 1
+                yield f"{'item' if is_list else 'object'} {count}", _value(first, events, 1)
+    except ijson.JSONError as error:
+        raise FlagpromptError(f"the JSON is not valid after {count} rows: {first_line(error)}") from None
+
+
+def _until(end: str, events: Events) -> Events:
+    return takewhile(lambda event: event[0] != end, events)
+
+
+def _value(event: tuple[str, Any], events: Events, depth: int) -> Any:
+    if event[0] not in ("start_map", "start_array"):
+        return event[1]
+    limits.NESTING.check(depth, "the file")
+    if event[0] == "start_array":
+        return [_value(item, events, depth + 1) for item in _until("end_array", events)]
+    return {key: _value(next(events), events, depth + 1) for _, key in iter(events.__next__, ("end_map", None))}
+
+
+def _blocks(file: TextFile) -> Iterator[bytes]:
+    """The text as strict JSON in UTF-8, in blocks that each end with a whole string."""
+    rest = ""
+    with file.open() as text:
+        while block := text.read(max(_BLOCK, len(rest))):
+            rest += block
+            end = _WHOLE_STRINGS.match(rest).end()  # type: ignore[union-attr]
+            limits.ROW.check(len(rest) - end, "a value")
+            if end:
+                yield _strict(rest[:end])
+            rest = rest[end:]
+    yield _strict(rest)
+
+
+def _strict(text: str) -> bytes:
+    def mended(match: re.Match[str]) -> str:
+        token = match[0]
+        if token[0] == '"':
+            return json.dumps(json.loads(token).encode(errors="replace").decode()) if "\\ud" in token.lower() else token
+        return "null" if token[-1] in "Ny" else f'"{token}"' if re.fullmatch(r"-?\d{19,}", token) else token
+
+    is_safe = not any(mark in text for mark in ("NaN", "Infinity", "\\ud", "\\uD")) and not re.search(r"\d{19}", text)
+    return (text if is_safe else _UNSAFE.sub(mended, text)).encode()

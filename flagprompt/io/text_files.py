@@ -1,63 +1,65 @@
-"""Opens a text file in the encoding that it was saved in."""
+"""Turns a file's bytes into text, and reads files of settings."""
 
 import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from flagprompt.errors import FlagpromptError, first_line
 from flagprompt.utils import limits
 
-# Left to choose among all encodings, a detector takes short Western files for other code pages.
-_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932 cp949"
-_BLOCK = 2**16
-_SAMPLE_BLOCKS = 16
 _KEY = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY}\.){{{limits.NESTING.most}}}", re.MULTILINE)
-_NOT_TEXT = "this is not text in a known encoding; save it as UTF-8"
 
 
 class TextFile:
-    """It can be gone through any number of times."""
+    """It can be gone through any number of times. Every kind of line break is read as a line feed."""
 
-    def __init__(self, path: Path) -> None:
-        import chardet
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.encoding = path, encoding or _detect(path.read_bytes())
 
-        with path.open("rb") as file:
-            blocks = iter(partial(file.read, _BLOCK), b"")
-            # Blocks of ASCII say nothing about the encoding, so a sample of a large file leaves them out.
-            sample = next(blocks, b"") + b"".join(islice((one for one in blocks if not one.isascii()), _SAMPLE_BLOCKS))
-        found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS.split())
-        self._path, self._encoding = path, str(found["encoding"])
+    @property
+    def is_unicode(self) -> bool:
+        return self.encoding.lower().startswith(("utf", "ascii"))
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        try:
+            with self.path.open(encoding=self.encoding) as file:
+                if file.read(1) != "\ufeff":
+                    file.seek(0)
+                yield file
+        except UnicodeError:
+            raise FlagpromptError(f"this is not text in {self.encoding}; name its encoding with --encoding") from None
 
     def lines(self) -> Iterator[str]:
-        with self._opened() as file:
+        with self.open() as file:
             for number, line in enumerate(iter(partial(file.readline, limits.ROW.most + 1), ""), 1):
                 if len(line) > limits.ROW.most:
                     raise limits.ROW.passed_by(f"line {number}")
                 yield line
 
-    def blocks(self) -> Iterator[str]:
-        with self._opened() as file:
-            yield from iter(partial(file.read, _BLOCK), "")
 
-    @contextmanager
-    def _opened(self) -> Iterator[TextIO]:
-        try:
-            with self._path.open(encoding=self._encoding) as file:
-                yield file
-        except (LookupError, UnicodeError):
-            raise FlagpromptError(_NOT_TEXT) from None
+def _detect(content: bytes) -> str:
+    from chardet import EncodingEra, detect
+
+    # The regional era has UTF-7, which plain English can pass for. ASCII with colour codes gets no answer.
+    return (
+        detect(content, max_bytes=len(content) + 1, encoding_era=~EncodingEra.LEGACY_REGIONAL, prefer_superset=False)[
+            "encoding"
+        ]
+        or "utf-8"
+    )
 
 
 def read_text(path: Path) -> str:
     """A file of settings."""
     try:
-        text = "".join(islice(TextFile(path).blocks(), limits.SETTINGS_FILE.most // _BLOCK + 1))
+        with TextFile(path).open() as file:
+            text = file.read(limits.SETTINGS_FILE.most + 1)
     except OSError as error:
         raise FlagpromptError(error.strerror) from None
     limits.SETTINGS_FILE.check(len(text), "the file")

@@ -1,46 +1,113 @@
-"""Reads a workbook's sheets as grids of cells."""
+"""Reads the sheet of a workbook that holds the rows."""
 
+import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
-from flagprompt.errors import FlagpromptError, first_line, unknown
+from flagprompt.errors import FlagpromptError, first_line, listing, unknown
+from flagprompt.io.cells import ErrorValue, Line, Table, is_blank
+from flagprompt.io.header import TOP_ROWS, Expected, Grid
+from flagprompt.options import FileOptions
 from flagprompt.utils import limits
 
-Grid = list[list[Any]]
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]{1,3})(\d{1,7})"[^>]*(?<!/)>')
 
 
-def read_sheets(path: Path, only: str | None) -> dict[str, Grid]:
+def read_workbook(path: Path, expected: Expected, options: FileOptions) -> Table:
+    sheets = {name: sheet for name, sheet in _sheets(path, options.sheet).items() if sheet[1]}
+    if not sheets:
+        raise FlagpromptError("the file is empty")
+    grids = {name: Grid(lines[:TOP_ROWS], expected) for name, (_, lines) in sheets.items()}
+    # A sheet with known names has the rows, unless another is longer: then the first may be only a legend.
+    named = [name for name, grid in grids.items() if grid.named()]
+    fewest = min((len(sheets[name][1]) for name in named), default=1)
+    name, *others = [name for name in sheets if name in named or len(sheets[name][1]) > fewest] or sheets
+    if others:
+        raise FlagpromptError(f"several sheets could hold the rows ({listing([name, *others])}); pick one with --sheet")
+    (left, lines), header = sheets[name], grids[name].header(options.header_row)
+    below = [line for line in lines if line[0] >= header.line + header.is_in_file]
+    names = dict(lines[:TOP_ROWS])[header.line] if header.is_in_file else header.names
+    table = Table.under(names, f"sheet {name!r}", below.__iter__, "row")
+    return replace(table, number_formats=partial(_number_formats, path, name, left, table.columns))
+
+
+def _sheets(path: Path, only: str | None) -> dict[str, tuple[int, list[Line]]]:
+    """Each sheet's first used column, and its rows from there on."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
         if is_zipfile(path):
             with ZipFile(path) as archive:
-                limits.WORKBOOK.check(sum(member.file_size for member in archive.infolist()), "the workbook")
+                _check_sizes(archive)
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
             if only is not None and only not in workbook.sheet_names:
                 raise unknown("sheet", only, workbook.sheet_names)
             names = workbook.sheet_names if only is None else [only]
-            return {name: _grid(workbook.get_sheet_by_name(name, load_merged_cells=True)) for name in names}
+            return {name: _used_part(workbook, name) for name in names}
     except (CalamineError, BadZipFile) as error:
         if "Cell limit" in str(error):
             raise limits.SHEET.passed_by("a sheet") from None
         raise FlagpromptError(f"can't be opened as a workbook: {first_line(error)}") from None
 
 
-def _grid(sheet: Any) -> Grid:
-    from python_calamine import MergedCellsNotSupported
+def _check_sizes(archive: ZipFile) -> None:
+    """calamine holds every cell up to the last row and column, so one stray cell can cost gigabytes."""
+    limits.WORKBOOK.check(sum(member.file_size for member in archive.infolist()), "the workbook")
+    for member in archive.infolist():
+        if "worksheets/" in member.filename:
+            most = max(limits.EMPTY_CELLS.most, member.file_size)
+            with archive.open(member) as file:
+                stated = re.findall(rb'dimension ref="(?:\w+:)?([A-Z]{1,3})(\d{1,7})"', file.read(4096))
+            if not stated or _area(stated) > most:
+                area = _area(cells := _FILLED_CELL.findall(archive.read(member)))
+                limits.SHEET.check(area, "a sheet")
+                if area > most:
+                    far = b"".join(max(cells, key=lambda cell: _area([cell]))).decode()
+                    raise FlagpromptError(f"{limits.EMPTY_CELLS.passed_by('a sheet')}; delete its stray cell {far}")
 
-    last_row, last_column = sheet.end or (0, 0)
-    limits.SHEET.check((last_row + 1) * (last_column + 1), "a sheet")
-    grid = sheet.to_python(skip_empty_area=False)
+
+def _area(cells: list[tuple[bytes, bytes]]) -> int:
+    last = max({column for column, _ in cells}, key=lambda column: (len(column), column), default=b"")
+    columns = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(last)))
+    return columns * max((int(row) for _, row in cells), default=0)
+
+
+def _used_part(workbook: Any, name: str) -> tuple[int, list[Line]]:
+    from python_calamine import CellError, MergedCellsNotSupported
+
     try:
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=True)
         merged = sheet.merged_cell_ranges
     except MergedCellsNotSupported:
-        merged = []
+        sheet, merged = workbook.get_sheet_by_name(name, load_merged_cells=False), []
+    (top, left), grid = sheet.start or (0, 0), sheet.to_python(preserve_errors=True)
     # People merge a label down over its rows. A title is merged across, and stays one cell.
-    for (top, left), (bottom, right) in merged:
-        if left == right <= last_column:
-            for row in grid[top + 1 : bottom + 1]:
-                row[left] = grid[top][left]
-    return grid
+    for (first, column), (last, right) in merged:
+        if first >= top and left <= column == right < left + sheet.width:
+            for row in grid[first - top + 1 : last - top + 1]:
+                row[column - left] = grid[first - top][column - left]
+    return left, [
+        (number, [ErrorValue(cell.value) if type(cell) is CellError else cell for cell in row])
+        for number, row in enumerate(grid, top + 1)
+        if row.count("") < len(row) and not is_blank(row)
+    ]
+
+
+def _number_formats(path: Path, name: str, left: int, columns: list[str]) -> dict[tuple[str, str], str]:
+    """Only .xlsx and .xlsm files have any to give."""
+    from openpyxl import load_workbook
+
+    if not (is_zipfile(path) and any(each.endswith("workbook.xml") for each in ZipFile(path).namelist())):
+        return {}
+    with path.open("rb") as file:
+        sheet = load_workbook(file, read_only=True)[name]
+        sheet.reset_dimensions()
+        return {
+            (f"row {cell.row}", column): cell.number_format
+            for row in sheet.iter_rows()
+            for column, cell in zip(columns, row[left:], strict=False)
+            if cell.number_format not in (None, "General")
+        }

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
-from flagprompt.tasks.examples import FITS_NONE, NOT_SURE, labelled_rows, require_whole
+from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, labelled_rows, require_whole
 from flagprompt.utils.reporting import counted, log, progress
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Predictor(ABC):
         rows = cut = 0
         for example, scored in self.raw_scores(inputs, eager):
             rows, cut = rows + 1, cut + scored.cut
-            yield example, self._flagged(decide(self.task, example, scored))
+            yield example, self._flagged(example, decide(self.task, example, scored))
         if cut:
             log.warning("%d of %s had to be cut to fit", cut, counted(rows, "row"))
 
@@ -99,7 +99,9 @@ class Predictor(ABC):
         """
         labelled = labelled_rows(examples)
         predictions = self.predict(labelled) if predictions is None else predictions
-        values = compute_metrics(self.task, [each.label for each in predictions], labelled)
+        # A row with no text is a miss, but a correlation needs a number for it.
+        guesses = [each.forced if self.task.kind == "regression" else each.label for each in predictions]
+        values = compute_metrics(self.task, guesses, labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
             examples=len(labelled),
@@ -120,7 +122,9 @@ class Predictor(ABC):
 
         save_run(self, folder, overwrite)
 
-    def _flagged(self, prediction: Prediction) -> Prediction:
+    def _flagged(self, example: Example, prediction: Prediction) -> Prediction:
+        if example.is_blank:
+            return replace(prediction, label=None, doubt=NO_TEXT, withheld=prediction.label)
         if prediction.fit is not None and prediction.fit < self.doubt.min_fit:
             return replace(prediction, doubt=FITS_NONE)
         is_unsure = prediction.confidence is not None and prediction.confidence < self.doubt.min_confidence
@@ -130,7 +134,7 @@ class Predictor(ABC):
         """Squared error for regression, else the negative log-probability of being right."""
         shares, right = prediction.probabilities, example.right_labels
         if self.task.kind == "regression":
-            return (float(prediction.labels[0]) - float(right[0])) ** 2
+            return (cast(float, prediction.forced) - float(right[0])) ** 2
         if self.task.kind == "multi-label":
             return -sum(math.log(max(share if label in right else 1 - share, 1e-30)) for label, share in shares.items())
         return -math.log(max(sum(shares.get(label, 0) for label in right), 1e-30))

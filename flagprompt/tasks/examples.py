@@ -1,7 +1,6 @@
 """The rows that go in and the predictions that come out."""
 
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,22 +9,14 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from flagprompt.errors import FlagpromptError, listing
+from flagprompt.io.cells import as_text
+from flagprompt.io.writing import undefused
 from flagprompt.utils import limits
 
 Label = str | bool | int | float
 
 
-def as_text(value: Any) -> str:
-    """A cell or a label as a file would spell it."""
-    if isinstance(value, str):
-        return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is how pandas writes a blank
-        return ""
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, tuple):  # a multi-label row's labels
-        return "|".join(map(as_text, value))
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
+DECIMAL = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 
 def label_key(value: Any) -> str:
@@ -33,6 +24,12 @@ def label_key(value: Any) -> str:
     key = " ".join(unicodedata.normalize("NFKC", as_text(value)).split()).casefold()
     key = key[:-1] if key.endswith(".") and key[-2:-1].isalpha() else key
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0{1,2}", key)) else key
+
+
+def loose_key(value: Any) -> str:
+    """What `a_b` and `a b`, `1,5` and `1.5`, or `'-` and `-` share. They are one label unless a task has both."""
+    key = undefused(label_key(value))
+    return key.replace(",", ".") if DECIMAL.fullmatch(key) else " ".join(key.replace("_", " ").split()) or key
 
 
 class Choice(NamedTuple):
@@ -68,6 +65,10 @@ class Example:
             return ()
         return self.label if isinstance(self.label, tuple) else (self.label,)
 
+    @property
+    def is_blank(self) -> bool:
+        return not (self.choices or any(map(str.strip, self.fields.values())))
+
     def digest(self) -> int:
         """A 64-bit hash of the input as the model reads it."""
         return self._hash(str.strip)
@@ -89,6 +90,16 @@ class Dataset(list[Example]):
         self.source = source
         self.description = description
         self.skipped = list(skipped)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
+        if len(parts) == 1:
+            return parts[0]
+        source, description = (
+            " and ".join(dict.fromkeys(vars(part)[key] for part in parts)) for key in ("source", "description")
+        )
+        skipped = [f"{part.source}, {fault}" for part in parts for fault in part.skipped]
+        return cls((example for part in parts for example in part), source, description, skipped)
 
 
 def misaligned(source: str, skipped: Sequence[str]) -> FlagpromptError:
@@ -114,26 +125,32 @@ def labelled_rows(examples: Sequence[Example]) -> list[Example]:
     return labelled
 
 
-NOT_SURE, FITS_NONE = "not sure", "fits none"
+NOT_SURE, FITS_NONE, NO_TEXT = "not sure", "fits none", "no text"
 
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
     """For regression, `label` is the value and there are no probabilities. In a multi-label task it is a tuple."""
 
-    label: Label | tuple[Label, ...]
+    label: Label | tuple[Label, ...] | None  # None for a row with no text
     probabilities: dict[Label, float]
     cut: bool = False  # whether the input was shortened to fit
-    doubt: str | None = None  # NOT_SURE or FITS_NONE
+    doubt: str | None = None  # NOT_SURE, FITS_NONE or NO_TEXT
     fit: float | None = None  # the share of rows of the known labels that are less typical than this one
+    withheld: Label | tuple[Label, ...] | None = None  # for a row with no text, what the model would have said
+
+    @property
+    def forced(self) -> Label | tuple[Label, ...] | None:
+        """The label, for callers that must have one for every row."""
+        return self.withheld if self.label is None else self.label
 
     @property
     def labels(self) -> tuple[Label, ...]:
-        return self.label if isinstance(self.label, tuple) else (self.label,)
+        return () if self.label is None else self.label if isinstance(self.label, tuple) else (self.label,)
 
     @property
     def confidence(self) -> float | None:
         """The label's probability; in a multi-label task, that of the least sure of its yeses and noes."""
         if not isinstance(self.label, tuple):
-            return self.probabilities.get(self.label)
+            return None if self.label is None else self.probabilities.get(self.label)
         return min(share if label in self.label else 1 - share for label, share in self.probabilities.items())

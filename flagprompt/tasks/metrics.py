@@ -4,18 +4,16 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.tasks.definition import TaskDefinition
 from flagprompt.tasks.examples import Example, Label, Prediction
-
-if TYPE_CHECKING:
-    from flagprompt.tasks.task import Task
 
 # The form of a user's own metric. Higher is better.
 Metric = Callable[[Sequence[Prediction], Sequence[Example]], float]
 
-_Predicted = Sequence[Any]  # labels, or in a multi-label task, tuples of them
+_Predicted = Sequence[Any]  # labels, or in a multi-label task, tuples of them; None is a miss
 _Examples = Sequence[Example]
 _Labels = Sequence[Label]
 
@@ -37,7 +35,8 @@ def _f1(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
 def _mean_f1(predicted: _Predicted, examples: _Examples, labels: _Labels, only: list[int] | None = None) -> float:
     from sklearn.metrics import f1_score
 
-    return f1_score(*_indices(predicted, examples, labels), labels=only, average="macro", zero_division=0)
+    truth, guesses = _indices(predicted, examples, labels)
+    return f1_score(truth, guesses, labels=only or sorted({*truth, *guesses} - {-1}), average="macro", zero_division=0)
 
 
 def _matthews(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
@@ -82,14 +81,17 @@ def _set_f1(average: str) -> Callable[[_Predicted, _Examples, _Labels], float]:
         from sklearn.metrics import f1_score
 
         truth = [[label in example.right_labels for label in labels] for example in examples]
-        guesses = [[label in guess for label in labels] for guess in predicted]
+        guesses = [[label in (guess or ()) for label in labels] for guess in predicted]
         return f1_score(truth, guesses, average=average, zero_division=0)
 
     return f1
 
 
 def _set_accuracy(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
-    return _mean(set(guess) == set(example.right_labels) for guess, example in zip(predicted, examples, strict=True))
+    return _mean(
+        guess is not None and set(guess) == set(example.right_labels)
+        for guess, example in zip(predicted, examples, strict=True)
+    )
 
 
 _Metrics = dict[str, Callable[[_Predicted, _Examples, _Labels], float]]
@@ -109,7 +111,7 @@ def check_metric(name: str, kind: str, labels: _Labels) -> None:
 
 
 def compute_metrics(
-    task: "Task", predicted: _Predicted, examples: _Examples, names: Sequence[str] = ()
+    task: TaskDefinition, predicted: _Predicted, examples: _Examples, names: Sequence[str] = ()
 ) -> dict[str, float]:
     """The task's own metrics, unless others are named."""
     metrics = _metrics_for(task.kind, task.labels)
@@ -127,7 +129,7 @@ def _indices(predicted: _Predicted, examples: _Examples, labels: _Labels) -> tup
         guess if guess in example.right_labels else example.right_labels[0]
         for guess, example in zip(predicted, examples, strict=True)
     ]
-    return [index[label] for label in truth], [index[label] for label in predicted]
+    return [index[label] for label in truth], [index.get(label, -1) for label in predicted]
 
 
 def _groups(predicted: _Predicted, examples: _Examples) -> list[list[tuple[Label, Example]]]:

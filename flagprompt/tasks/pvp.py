@@ -1,13 +1,33 @@
 """A pattern with its verbalizer."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Literal, get_args, get_origin, get_type_hints
 
-from msgspec import Struct
+from msgspec import Struct, ValidationError, convert, structs
 
-from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.errors import FlagpromptError, listing, unknown
+from flagprompt.io.frames import as_list
 from flagprompt.tasks.examples import Label, as_text, label_key
 from flagprompt.utils import limits
+
+
+def check_types(struct: Struct) -> None:
+    """Hold what a program passes to the rules of a task file, and give it the types that a file's values get."""
+    for name, kind in _field_types(type(struct)).items():
+        value = getattr(struct, name)
+        if isinstance(value, Mapping):
+            value = {as_text(key): item for key, item in value.items()}
+        elif isinstance(value, Iterable) and not isinstance(value, str):
+            value = [item if isinstance(item, Struct) else as_list([item])[0] for item in value]
+        try:
+            structs.force_setattr(struct, name, convert(value, kind))
+        except ValidationError as error:
+            choices = f"; expected one of: {listing(get_args(kind))}" if get_origin(kind) is Literal else ""
+            raise FlagpromptError(f"{name}: {error}{choices}") from None
+
+
+_field_types = cache(get_type_hints)
 
 
 class Demonstration(Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,6 +45,9 @@ class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     list_options: bool = True  # whether an instruction ends with the answers on offer
     source: str = ""
     demonstrations: tuple[Demonstration, ...] = ()  # they stand before every input
+
+    def __post_init__(self) -> None:
+        check_types(self)
 
     def phrases(self, labels: Sequence[Label]) -> list[list[str]]:
         """Each label's phrases, in the labels' order."""

@@ -21,6 +21,7 @@ ROW = Limit(32_000_000, "characters")
 COLUMNS = Limit(20_000, "columns")
 NESTING = Limit(100, "levels of nesting")
 SHEET = Limit(100_000_000, "cells from A1 to its last row and column")  # calamine's own
+EMPTY_CELLS = Limit(10_000_000, "empty cells before its last row and column")
 WORKBOOK = Limit(2_000_000_000, "bytes once unpacked")
 LABELS = Limit(10_000, "labels")
 CHOICES = Limit(10_000, "choices")

@@ -18,7 +18,6 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import estimator_checks
 
 from flagprompt import ClozeClassifier, FlagpromptError
-from flagprompt.classifier.inputs import Frame
 from flagprompt.cli import app
 from samples import TOPICS, topical
 
@@ -76,7 +75,7 @@ class OnNumbers(ClozeClassifier):
         return tags
 
     def _spelt(self, X):
-        if isinstance(X, Frame) or np.asarray(X).dtype.kind == "U":
+        if np.asarray(X).dtype.kind == "U":
             return X
         return [" ".join(f"{number:.1f}" for number in np.atleast_1d(row)[:3]) for row in np.asarray(X)]
 
@@ -182,6 +181,7 @@ def test_it_has_every_option_of_the_command_line():
     commands = typer.main.get_command(app).commands
     flags = {flag.name for name in ("train", "predict") for flag in commands[name].params}
     as_arguments = {"train_file", "data", "sheet", "out", "run", "labels", "task_name", "describe", "submission"}
+    as_arguments |= {"encoding", "separator", "header_row"}  # of files, which an estimator never reads
     arguments = inspect.signature(ClozeClassifier.fit).parameters.keys()
     assert flags - as_arguments - arguments <= ClozeClassifier().get_params().keys()
 

@@ -171,14 +171,14 @@ def test_tasks(cli):
         ("train --train rows.csv --method magic", "unknown method"),
         ("train --train rows.csv --pattern 4", "has patterns 0 to 0, not 4"),
         ("train --train rows.csv --max-length 9999", "above the model's limit"),
-        ("train --train rows.csv --dev short.csv", "short.csv: line 2 has 1 of 2 fields"),
+        ("train --train rows.csv --dev short.csv", "short.csv: line 2 has 3 of 2 fields"),
         ("train --train rows.csv --method finetune --drop-last --batch-size 99", "drop_last leaves nothing"),
         ("train --train rows.csv --method finetune --unlabeled rows.csv", "add --calibrate"),
         ("train --train rows.csv --method supervised --pattern 0", "no use for --pattern"),
         ("train --train rows.csv --method zero-shot --shots 2 --seed 1", "leave out --seed, --shots"),
         ("train --train rows.csv --steps 1 --steps 2", "--steps is given 2 times"),
-        ("predict --data short.csv", "short.csv: line 2 has 1 of 2 fields"),
-        ("evaluate --data short.csv", "short.csv: line 2 has 1 of 2 fields"),
+        ("predict --data short.csv", "short.csv: line 2 has 3 of 2 fields"),
+        ("evaluate --data short.csv", "short.csv: line 2 has 3 of 2 fields"),
         ("predict --data rows.csv --out rows.csv", "is the input file"),
         ("predict --data rows.csv --out out.pdf", "unknown file type"),
         ("predict --data rows.csv --unlabeled rows.csv", "must be another file"),
@@ -190,7 +190,7 @@ def test_errors_come_early_and_leave_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     write("rows.csv", as_csv(reviews()))
-    write("short.csv", as_csv(reviews()).replace(",negative", "", 1))
+    write("short.csv", as_csv(reviews()).replace(",negative", ",negative,more", 1))
     files = sorted(tmp_path.iterdir())
     result = cli(*command.split(), *zero_shot, *(["--out", "run"] if command.startswith("train") else []), fails=True)
     assert message in result.err

@@ -48,7 +48,7 @@ def test_a_variant_reads_as_the_clean_file(write, name):
     [
         ("ÄÖÜ", "utf-8"),
         ("İstanbul £5 €7", "utf-8"),
-        ("½ ™ © ÄÖÜ", "cp1252"),
+        ("It’s a “fine” café – for £5", "cp1252"),
         ("今天的比赛很精彩", "gbk"),
         ("café", "utf-16-le"),
     ],
@@ -118,10 +118,10 @@ def test_columns_can_be_named_and_joined(write):
 
 
 def test_a_few_short_rows_are_skipped_unless_strict(write, caplog):
-    path = write("a.csv", "text,label\nshort\n" + "fine,positive\n" * 9 + "one,too,many\n")
+    path = write("a.csv", "id,text,label\nshort\n" + "1,fine,positive\n" * 9 + "2,one,too,many\n")
     assert len(pairs(path)) == 9
-    assert "skipped 2 rows: line 2 has 1 of 2 fields, line 12 has 3 of 2 fields" in caplog.text
-    with pytest.raises(FlagpromptError, match="line 2 has 1 of 2 fields"):
+    assert "skipped 2 rows: line 2 has 1 of 3 fields, line 12 has 4 of 3 fields" in caplog.text
+    with pytest.raises(FlagpromptError, match="line 2 has 1 of 3 fields"):
         sentiment().read(path, strict=True)
 
 
@@ -132,14 +132,14 @@ def test_a_few_short_rows_are_skipped_unless_strict(write, caplog):
         ("a.csv", "words;label\nfine;positive\n", "no column 'text'; the file has 'words', 'label'"),
         ("a.csv", "text,label,text\na,positive,b\n", "two columns are named 'text'"),
         ("a.csv", 'text,label\n"open,positive\nfine,positive\n', "line 2 has a quote that is not closed"),
-        ("a.csv", "text,label\n" + "short\n" * 9 + "fine,positive\n", "too many rows"),
+        ("a.csv", "id,text,label\n" + "short\n" * 9 + "1,fine,positive\n", "too many rows"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "", "empty"),
         ("a.csv", bytes(range(256)) * 8, "not text"),
         ("a.xlsx", "text,label\n", "can't be opened as a workbook"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2 starts JSON that is not valid"),
         ("a.jsonl", '{"text": "a"}\n{"words": "b"}\n', "line 2: the row has no 'text'"),
-        ("a.jsonl", '{"text": ["a"]}\n', "holds a JSON list"),
+        ("a.jsonl", '{"text": ["a"]}\n' * 2, "holds a JSON list"),
         ("a.json", "[1, 2]", "item 1 is not a JSON object"),
     ],
 )

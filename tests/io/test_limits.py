@@ -46,7 +46,7 @@ def endless_line(path):
 TOO_MUCH = {
     "line.csv": (endless_line, "line 4 has more than 32,000,000 characters"),
     "quote.csv": (lambda: ROWS + '"' + ("word " * 200 + "\n") * 33_000, "the cell on line 4 has more than 32,000,000"),
-    "object.json": (lambda: '{"text": "' + "word " * 7 * 10**6, "the object on line 1 has more than 32,000,000"),
+    "object.json": (lambda: '{"text": "' + "word " * 7 * 10**6, "a value has more than 32,000,000"),
     "columns.csv": (lambda: ("text" + ",a" * 10**5 + "\n") * 3, "more than 20,000 columns"),
     "columns.jsonl": (lambda: "".join(f'{{"{number}": 1}}\n' for number in range(10**5)), "more than 20,000 columns"),
     "deep.json": (lambda: '{"text": ' + "[" * 10**6, "more than 100 levels"),

@@ -6,13 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from published import Hub, change, sentence_encoder
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from flagprompt import AutoOptions, Example, FlagpromptError, PromptOptions, ScoringOptions, Task, fit, load_run
 from flagprompt.options import TrainingOptions
 from flagprompt.predictors.onnx.export import export_onnx
+from published import Hub, change, sentence_encoder
 from samples import TEXTS, reviews
 
 TASK = Task(name="sentiment", fields=("text",), labels=("negative", "positive"))

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
-from published import Hub, change, sentence_encoder
 from safetensors.torch import load_file, save_file
 
 from flagprompt import ClozeModel, FlagpromptError, PromptOptions, Trainer, collate_strategy, load_run, zero_shot
 from flagprompt.models import EncoderModel
 from flagprompt.models.checksums import fingerprint
+from published import Hub, change, sentence_encoder
 from samples import TEXTS, probabilities, reviews, sentiment
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from published import Hub, change, sentence_encoder
 
 from flagprompt import (
     AutoOptions,
@@ -23,6 +22,7 @@ from flagprompt import (
     zero_shot,
 )
 from flagprompt.predictors.onnx.export import export_onnx
+from published import Hub, change, sentence_encoder
 from samples import MULTI, TEXTS, probabilities, reviews, sentiment
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"

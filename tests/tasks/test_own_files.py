@@ -183,20 +183,22 @@ def test_an_encoding_shows_late_in_a_large_file(write):
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "json", "txt"])
 def test_a_streamed_file_is_never_in_memory(write, suffix):
-    def peak(count):
+    def peak(count, encoding):
         texts = [text * 20 for text in islice(cycle(TEXTS), count)]
         objects = [json.dumps({"text": text}) for text in texts]
         content = {"jsonl": "\n".join(objects), "json": "[" + ",\n".join(objects) + "]", "txt": "\n".join(texts)}
         table = separated(enumerate(texts), ("id", "text"), delimiter="," if suffix == "csv" else "\t")
         path = write(f"a.{suffix}", content.get(suffix, table))
         tracemalloc.start()
-        assert sum(1 for _ in sentiment().stream(path)) == count
+        assert sum(1 for _ in sentiment().stream(path, FileOptions(encoding=encoding))) == count
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        return most
+        return most, path.stat().st_size
 
-    peak(1)  # loads the encoding detector
-    assert peak(12_000) < 1.3 * peak(2_000)
+    peak(1, None)  # loads the encoding detector
+    assert peak(12_000, "utf-8")[0] < 1.3 * peak(2_000, "utf-8")[0]
+    most, size = peak(12_000, None)
+    assert most < 2.5 * size  # the detector sees all the bytes, for a moment
 
 
 def test_show_says_how_a_file_was_read(cli, write):

@@ -9,7 +9,7 @@ from flagprompt.tasks.benchmarks.wsc import find_span, mention, other_mentions
 from flagprompt.tasks.examples import Choice, as_text, label_key
 from flagprompt.tasks.pattern import drop_punctuation, lower_first
 
-Row = Mapping[str, Any]
+Cells = Mapping[str, Any]
 
 
 class Derived(NamedTuple):
@@ -24,11 +24,11 @@ class Derived(NamedTuple):
 class Reader:
     columns: tuple[str, ...]
     fields: tuple[str, ...]
-    derive: Callable[[Row], Iterator[Derived]]
+    derive: Callable[[Cells], Iterator[Derived]]
     gives_choices: bool = False
 
 
-def _copa(row: Row) -> Iterator[Derived]:
+def _copa(row: Cells) -> Iterator[Derived]:
     connectives = {"cause": " because", "effect": ", so"}
     question = label_key(row["question"])
     if question not in connectives:
@@ -44,7 +44,7 @@ def _copa(row: Row) -> Iterator[Derived]:
     yield Derived(fields, row.get("label"), (Choice(first, 0), Choice(second, 1)))
 
 
-def _multirc(row: Row) -> Iterator[Derived]:
+def _multirc(row: Cells) -> Iterator[Derived]:
     passage = row["passage"]
     for question in passage["questions"]:
         for answer in question["answers"]:
@@ -56,7 +56,7 @@ def _multirc(row: Row) -> Iterator[Derived]:
             )
 
 
-def _record(row: Row) -> Iterator[Derived]:
+def _record(row: Cells) -> Iterator[Derived]:
     text = row["passage"]["text"]
     # The end offsets are inclusive.
     entities = dict.fromkeys(text[span["start"] : span["end"] + 1].strip() for span in row["passage"]["entities"])
@@ -72,7 +72,7 @@ def _record(row: Row) -> Iterator[Derived]:
         )
 
 
-def _wsc(row: Row) -> Iterator[Derived]:
+def _wsc(row: Cells) -> Iterator[Derived]:
     text, target = row["text"], row["target"]
     start, end = find_span(text, target["span2_text"], target["span2_index"])
     candidate = mention(text, *find_span(text, target["span1_text"], target["span1_index"]))
@@ -82,7 +82,7 @@ def _wsc(row: Row) -> Iterator[Derived]:
     yield Derived(fields, row.get("label"), choices)
 
 
-def _cluewsc(row: Row) -> Iterator[Derived]:
+def _cluewsc(row: Cells) -> Iterator[Derived]:
     text, target = row["text"], row["target"]
     pronoun, start = target["span2_text"], target["span2_index"]
     if not text.startswith(pronoun, start):

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.tasks.data.predictions import Result
+from flagprompt.tasks.data.predictions import PredictedRow
 from flagprompt.tasks.examples import Example, as_text
 from flagprompt.tasks.task import Task
 
@@ -14,7 +14,7 @@ Benchmark = Literal["glue", "superglue"]
 SUFFIXES = {"glue": ".tsv", "superglue": ".jsonl"}
 
 
-def submission_lines(benchmark: Benchmark, task: Task, results: Iterable[Result]) -> Iterator[str]:
+def submission_lines(benchmark: Benchmark, task: Task, results: Iterable[PredictedRow]) -> Iterator[str]:
     kinds = ("single-label", "regression" if benchmark == "glue" else "choice")
     if task.kind not in kinds:
         raise FlagpromptError(f"{benchmark} has no {task.kind} task")
@@ -23,27 +23,27 @@ def submission_lines(benchmark: Benchmark, task: Task, results: Iterable[Result]
     return (json.dumps(line, ensure_ascii=False) + "\n" for line in _superglue(task, results))
 
 
-def _glue(results: Iterable[Result]) -> Iterator[str]:
+def _glue(results: Iterable[PredictedRow]) -> Iterator[str]:
     yield "index\tprediction\n"
     for position, (example, prediction) in enumerate(results):
-        label = f"{prediction.label:.3f}" if isinstance(prediction.label, float) else as_text(prediction.label)
+        label = f"{prediction.forced:.3f}" if isinstance(prediction.forced, float) else as_text(prediction.forced)
         yield f"{_index(example, position, 'index', 'idx')}\t{label}\n"
 
 
-def _superglue(task: Task, results: Iterable[Result]) -> Iterator[dict[str, Any]]:
+def _superglue(task: Task, results: Iterable[PredictedRow]) -> Iterator[dict[str, Any]]:
     if task.reader == "multirc":
         for passage, of_passage in groupby(results, lambda result: result[0].id["passage"]):
             questions = [
                 {
                     "idx": question,
-                    "answers": [{"idx": row.id["answer"], "label": guess.label} for row, guess in answers],
+                    "answers": [{"idx": row.id["answer"], "label": guess.forced} for row, guess in answers],
                 }
                 for question, answers in groupby(of_passage, lambda result: result[0].id["question"])
             ]
             yield {"idx": passage, "passage": {"questions": questions}}
         return
     for position, (example, prediction) in enumerate(results):
-        label = prediction.label
+        label = prediction.forced
         if isinstance(label, bool):  # WSC's are capitalised, and BoolQ's and WiC's are not
             label = str(label) if task.reader == "wsc" else as_text(label)
         yield {

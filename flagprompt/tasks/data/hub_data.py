@@ -1,33 +1,16 @@
 """A task's splits on the Hugging Face hub, as rows in the benchmark's own format."""
 
-from __future__ import annotations
-
-import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from msgspec import Struct
+from typing import Any
 
 from flagprompt.errors import FlagpromptError, first_line, require
-from flagprompt.io.tables import Row, Table
+from flagprompt.io.cells import Row, Table
+from flagprompt.tasks.definition import TaskDefinition
 from flagprompt.tasks.examples import label_key
 
-if TYPE_CHECKING:
-    from flagprompt.tasks.task import Task
-
 _Cells = dict[str, Any]
-
-
-class HubData(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    path: str
-    name: str | None = None
-
-    def __post_init__(self) -> None:
-        # A bare word can name one of the library's own loaders, and that for pandas reads pickles.
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path):
-            raise FlagpromptError(f"a path on the hub is OWNER/NAME, not {self.path!r:.80}")
 
 
 def hub_split(path: str | Path) -> str | None:
@@ -35,7 +18,7 @@ def hub_split(path: str | Path) -> str | None:
     return str(path).removeprefix("hub:") if str(path).startswith("hub:") else None
 
 
-def read_hub(task: Task, split: str) -> Table:
+def read_hub(task: TaskDefinition, split: str) -> Table:
     if task.hub is None:
         raise FlagpromptError(f"the task {task.name} names no data set on the hub")
     datasets = require("datasets", "hub")

@@ -1,87 +1,134 @@
-"""Works out a task from a file, or from a list of labels, for users who have no task file."""
+"""Works out a task from tables, or from a list of labels, for users who have no task file."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from flagprompt.errors import FlagpromptError, listing, located
-from flagprompt.io.tables import Table, name_of, read_table
+from flagprompt.io.cells import Table, as_text
+from flagprompt.io.tables import name_of
 from flagprompt.options import FileOptions, TaskOptions
 from flagprompt.tasks.data import columns as roles
-from flagprompt.tasks.data.binding import ROWS_TO_JUDGE_BY, Binding, find_columns, given_columns
-from flagprompt.tasks.data.hub_data import hub_split
-from flagprompt.tasks.data.label_sets import are_label_sets, is_mark, marked_labels, split_labels
-from flagprompt.tasks.data.reading import FileRows
-from flagprompt.tasks.examples import Dataset, Label, as_text, label_key
-from flagprompt.tasks.task import PLACEHOLDERS, Task
+from flagprompt.tasks.data.infer_labels import distinct_labels
+from flagprompt.tasks.data.reading import FileRows, first_rows, open_table
+from flagprompt.tasks.examples import Dataset, Label, label_key
+from flagprompt.tasks.label_sets import from_vector, is_mark, label_sets, marked_labels, vector_length
+from flagprompt.tasks.task import Paths, Task, with_options
+from flagprompt.utils.memory import without_collection
 
 PAIR_FIELDS = ("first", "second")
 
 
+class HeldTable:
+    """A table that is held in memory, with its text's columns found."""
+
+    def __init__(self, source: str, table: Table, files: FileOptions, options: TaskOptions) -> None:
+        with located(source), without_collection():
+            held = list(table.rows())
+            self.source, self.held = source, replace(table, rows=held.__iter__)
+            self.rows = [row.cells for row in held if not row.fault or len(row.cells) == len(table.columns) - 1]
+            self.texts, self.is_pair = _find_texts(table.columns, self.rows, files, options)
+        self._given, self._is_multi = files.label_column, options.multi_label
+
+    def labels(self) -> tuple[list[str], list[Any]]:
+        """The columns with the label, and each row's label cell."""
+        rows, free = self.rows, [name for name in self.held.columns if name not in self.texts]
+        if self._given:
+            [column] = roles.given_columns([self._given], self.held.columns, "label")
+            if column in self.texts:
+                raise FlagpromptError(f"{column!r} can't be both the text and the label")
+            return [column], [row.get(column) for row in rows]
+        if self._is_multi and not roles.named_label_columns(free):
+            marks = [name for name in free if all(is_mark(row.get(name)) for row in rows)]
+            if len(marks := [name for name in marks if any(label_key(row.get(name)) for row in rows)]) > 1:
+                return marks, [marked_labels({name: row.get(name) for name in marks}) for row in rows]
+        column = roles.label_column(free, rows)
+        return [column], [row.get(column) for row in rows]
+
+    def read(self, task: Task, labels: list[str]) -> Dataset:
+        task = with_columns(structs.replace(task, columns={}), self.texts, labels)
+        files = FileOptions(text_column=tuple(self.texts))
+        return FileRows(task, self.source, self.held, files, with_labels=bool(labels)).load(strict=False)
+
+
 def read_labelled(
-    path: str | Path, files: FileOptions | None = None, options: TaskOptions | None = None
+    path: Paths, files: FileOptions | None = None, options: TaskOptions | None = None
 ) -> tuple[Task, Dataset]:
-    """The task that a file's columns and labels imply, and its rows."""
-    task, examples, why_unlabeled = read_any(Path(path), files or FileOptions(), options or TaskOptions())
-    if why_unlabeled:
-        raise FlagpromptError(f"{examples.source}: {why_unlabeled}")
-    return task, examples
+    """Read labelled rows that come with no task, and work the task out from their columns and labels.
+
+    Args:
+        path: A file or a folder, or a list of them whose rows are taken together.
+        files: Where the text and the label are, if that isn't obvious.
+        options: Whether rows are pairs or have several labels, and what the labels mean.
+
+    Returns:
+        The task, and its rows.
+
+    Raises:
+        FlagpromptError: If a file can't be read, or could be read in two ways.
+
+    Example:
+        >>> task, rows = read_labelled("examples/tickets/train.csv")
+        >>> task.labels, len(rows)
+        (('billing', 'bug', 'delivery', 'praise'), 32)
+    """
+    options, paths = options or TaskOptions(), with_options(path, files)
+    tables = [HeldTable(name_of(each), open_table(each, own), own, options) for each, own in paths]
+    task, labels = infer_task(tables, options.multi_label, options.descriptions)
+    task = _named(task, paths[0][0])
+    return task, Dataset.joined([table.read(task, columns) for table, columns in zip(tables, labels, strict=True)])
 
 
 def read_any(path: Path, files: FileOptions, options: TaskOptions) -> tuple[Task, Dataset, str]:
     """The same for a file that may give no labels. Then the task's are stand-ins, and the last value says why."""
-    why_unlabeled = ""
-    with located(name_of(path)):
-        table = _open(path, files)
-        rows = [row.cells for row in table.rows() if not row.fault]
-        texts, is_pair = find_texts(table, rows, files, options)
-        try:
-            task, labels = _labelled_task(table, rows, texts, is_pair, files, options)
-        except FlagpromptError as error:
-            task, labels, why_unlabeled = new_task(["a", "b"], is_pair), [], str(error)
-    task = _named(with_columns(task, texts, labels), path)
-    binding = Binding(task, FileOptions(text_column=tuple(texts)), with_labels=not why_unlabeled)
-    return task, FileRows(binding, name_of(path), table).load(strict=False), why_unlabeled
+    table, why_unlabeled = HeldTable(name_of(path), open_table(path, files), files, options), ""
+    try:
+        task, [labels] = infer_task([table], options.multi_label, options.descriptions)
+    except FlagpromptError as error:
+        task, labels = new_task(["a", "b"], table.is_pair), []
+        why_unlabeled = str(error).removeprefix(f"{table.source}: ")
+    return _named(task, path), table.read(task, labels), why_unlabeled
 
 
 def stream_for_labels(
     path: Path, labels: Sequence[Label], files: FileOptions, options: TaskOptions, with_labels: bool
 ) -> tuple[Task, FileRows]:
     """The task of sorting a file's rows into these labels, and the rows, not yet checked."""
+    table = open_table(path, files)
     with located(name_of(path)):
-        table = _open(path, files)
-        texts, is_pair = find_texts(
-            table, [row.cells for row in islice(table.rows(), ROWS_TO_JUDGE_BY)], files, options
-        )
+        texts, is_pair = _find_texts(table.columns, first_rows(table), files, options)
     task = _named(with_columns(new_task(labels, is_pair, bool(options.multi_label)), texts, []), path)
     task = task.described(options.descriptions)
-    return task, FileRows(Binding(task, replace(files, text_column=tuple(texts)), with_labels), name_of(path), table)
+    return task, FileRows(task, name_of(path), table, replace(files, text_column=tuple(texts)), with_labels)
 
 
-def _labelled_task(
-    table: Table, rows: Sequence[roles.Cells], texts: list[str], is_pair: bool, files: FileOptions, options: TaskOptions
-) -> tuple[Task, list[str]]:
-    """The task, and the columns with its labels."""
-    if files.label_column:
-        sources = given_columns([files.label_column], table, "label")
-    else:
-        sources = _label_columns([name for name in table.columns if name not in texts], rows, options)
-    if set(sources) & set(texts):
-        raise FlagpromptError(f"{sources[0]!r} can't be both the text and the label")
-    if len(sources) == 1:
-        cells = [row.get(sources[0]) for row in rows]
-    else:
-        cells = [marked_labels({name: row.get(name) for name in sources}) for row in rows]
-    with located(f"column {listing(map(repr, sources))}"):
-        task = task_for_labels(cells, is_pair, options.multi_label)
-    if len(sources) > 1:
-        task = structs.replace(task, labels=tuple(sources))
-    return task.described(_spelt_out(task, table, rows, cells)).described(options.descriptions), sources
+def infer_task(
+    tables: Sequence[HeldTable],
+    is_multi: bool | None,
+    descriptions: Mapping[Any, str],
+    declared: Collection[Any] = (),
+    exact: bool = False,
+) -> tuple[Task, list[list[str]]]:
+    """The task, and each table's columns with the label. `declared` and `exact` are as in `distinct_labels`."""
+    found = []
+    for table in tables:
+        with located(table.source):
+            found.append(table.labels())
+            if table.is_pair != tables[0].is_pair:
+                raise FlagpromptError(f"of it and {tables[0].source}, only one has pairs of texts")
+    columns = [names for names, _ in found]
+    with located(f"{listing(table.source for table in tables)}: column {listing(map(repr, columns[0]))}"):
+        task = task_for_labels(
+            [cell for _, own in found for cell in own], tables[0].is_pair, is_multi, [*descriptions, *declared], exact
+        )
+    if len(columns[0]) > 1:
+        task = structs.replace(task, labels=tuple(dict.fromkeys(name for names in columns for name in names)))
+    for table, (names, cells) in zip(tables, found, strict=True):
+        task = with_columns(task, table.texts, names).described(_spelt_out(task, table, cells))
+    return task.described(descriptions), columns
 
 
 def new_task(labels: Sequence[Any], is_pair: bool = False, is_multi: bool = False, allow_empty: bool = False) -> Task:
@@ -94,65 +141,44 @@ def new_task(labels: Sequence[Any], is_pair: bool = False, is_multi: bool = Fals
     )
 
 
-def task_for_labels(cells: Collection[Any], is_pair: bool, is_multi: bool | None) -> Task:
+def task_for_labels(
+    cells: Sequence[Any], is_pair: bool, is_multi: bool | None, declared: Collection[Any] = (), exact: bool = False
+) -> Task:
     """The task whose labels are those in these cells. Blank cells are unlabeled rows."""
-    is_multi = are_label_sets(cells) if is_multi is None else is_multi
-    by_row = [split_labels(cell) if is_multi else [cell] for cell in cells]
-    labels = _distinct(item for items in by_row for item in items)
+    if is_multi is not False and (length := vector_length(cells)):
+        return new_task(range(length), is_pair, True, any(from_vector(cell, range(length)) == [] for cell in cells))
+    sets = label_sets(cells, is_multi)
+    items = map(Task.single_label, cells) if sets is None else (item for each in sets for item in each)
+    labels = distinct_labels(items, declared, exact)
     if not labels:
         raise FlagpromptError("no row has a label")
     if len(labels) == 1:
         raise FlagpromptError(f"every row has the label {as_text(labels[0])!r}, one class; training needs at least two")
-    if sum(_is_fraction(label) for label in labels) > 10:
-        raise FlagpromptError('the labels are continuous numbers; write a task file with kind = "regression"')
-    return new_task(labels, is_pair, is_multi, allow_empty=[] in by_row)
+    return new_task(labels, is_pair, sets is not None, allow_empty=[] in (sets or ()))
 
 
-def _distinct(cells: Iterable[Any]) -> list[Label]:
-    """Each label in its commonest spelling, in an order that the rows' order doesn't change."""
-    spellings: dict[str, Counter[Any]] = defaultdict(Counter)
-    for cell in cells:
-        if isinstance(cell, list | dict):
-            raise FlagpromptError(f"{as_text(cell):.40} is not one label")
-        is_whole = isinstance(cell, int) or (isinstance(cell, float) and cell.is_integer())
-        label = (cell if isinstance(cell, int) else int(cell)) if is_whole else " ".join(as_text(cell).split())
-        spellings[label_key(cell)][label] += 1
-    keys = spellings.keys() - PLACEHOLDERS
-    # Beside other numbers, -1 is a class, as in -1, 0, 1. Beside words it marks a missing label.
-    if "-1" in spellings and keys and all(key.lstrip("+-").isdigit() for key in keys):
-        keys.add("-1")
-    ordered = sorted(keys, key=lambda key: (0, float(key), key) if key.removeprefix("-").isdecimal() else (1, 0, key))
-    return [
-        min(spellings[key], key=lambda label: (-spellings[key][label], as_text(label).swapcase())) for key in ordered
-    ]
+def with_columns(task: Task, texts: list[str], labels: list[str]) -> Task:
+    """The task remembers its columns, so that later files are read in the same way."""
+    sources = zip(task.fields, [[name] for name in texts] if task.is_pair else [texts], strict=False)
+    columns = {name: list(ways) for name, ways in task.columns.items()}
+    for name, way in [*sources, (task.label, labels)]:
+        if way and way not in columns.get(name, []):
+            columns.setdefault(name, []).append(way)
+    return structs.replace(task, columns=columns)
 
 
-def _is_fraction(label: Label) -> bool:
-    whole, mark, rest = as_text(label).removeprefix("-").replace(",", ".").partition(".")
-    return bool(mark) and whole.isdigit() and rest.isdigit()
-
-
-def _open(path: Path, files: FileOptions) -> Table:
-    if hub_split(path) is not None:
-        raise FlagpromptError("a split of the hub needs --task, which says where it is")
-    named = [*files.text_column, *filter(None, [files.label_column])]
-    return read_table(path, lambda row: bool(named and find_columns({"": [named]}, row)), (), files.sheet)
-
-
-def find_texts(
-    table: Table, rows: Sequence[roles.Cells], files: FileOptions, options: TaskOptions
+def _find_texts(
+    columns: Sequence[str], rows: Sequence[roles.Cells], files: FileOptions, options: TaskOptions
 ) -> tuple[list[str], bool]:
     """The columns with the text, and whether they are a pair."""
     if not rows:
-        raise FlagpromptError("the file has no rows" + " that match its header" * bool(table.columns))
-    taken = [files.label_column] if files.label_column else roles.named_label_column(table.columns)
-    usual_pair = roles.pair_columns(table.columns)
+        raise FlagpromptError("the file has no rows" + " that match its header" * bool(columns))
+    labels = roles.spelt_as([files.label_column], columns) if files.label_column else roles.named_label_columns(columns)
+    usual_pair = roles.pair_columns(columns)
     if files.text_column:
-        texts = given_columns(files.text_column, table, "text")
-    else:
-        texts = usual_pair or roles.text_columns(table.columns, rows, taken)
-    if not texts:
-        has = listing(repr(name[:40]) for name in table.columns)
+        texts = roles.given_columns(files.text_column, columns, "text")
+    elif not (texts := usual_pair or roles.text_columns(columns, rows, labels)):
+        has = listing(repr(name[:40]) for name in columns)
         raise FlagpromptError(f"none of its columns ({has}) looks like the text; name it with --text-column")
     is_pair = sorted(texts) == sorted(usual_pair) if options.pair is None else options.pair
     if is_pair and len(texts) != 2:
@@ -160,28 +186,14 @@ def find_texts(
     return texts, is_pair
 
 
-def _label_columns(free: Sequence[str], rows: Sequence[roles.Cells], options: TaskOptions) -> list[str]:
-    if options.multi_label and not roles.named_label_column(free):
-        marks = [name for name in free if {is_mark(row.get(name)) for row in rows} == {True}]
-        if len(marks := [name for name in marks if any(label_key(row.get(name)) for row in rows)]) > 1:
-            return marks
-    return [roles.label_column(free, rows)]
-
-
-def _spelt_out(task: Task, table: Table, rows: Sequence[roles.Cells], cells: Sequence[Any]) -> dict[Any, str]:
-    column = roles.label_name_column(table.columns)
+def _spelt_out(task: Task, table: HeldTable, cells: Sequence[Any]) -> dict[Any, str]:
+    column = roles.label_name_column(table.held.columns)
     if column is None or task.kind != "single-label":
         return {}
-    names = {(task.parse_label(cell), as_text(row.get(column))) for cell, row in zip(cells, rows, strict=True)}
+    names = {(task.parse_cell(cell), as_text(row.get(column))) for cell, row in zip(cells, table.rows, strict=True)}
     names = {(label, name) for label, name in names if label is not None and name.strip()}
     is_one_to_one = len(names) == len(dict(names)) == len({name for _, name in names})
     return dict(sorted(names, key=str)) if is_one_to_one else {}
-
-
-def with_columns(task: Task, texts: list[str], labels: list[str]) -> Task:
-    """The task remembers its columns, so that later files are read in the same way."""
-    sources = zip(task.fields, [[name] for name in texts] if task.is_pair else [texts], strict=False)
-    return structs.replace(task, columns={name: [way] for name, way in [*sources, (task.label, labels)] if way})
 
 
 def _named(task: Task, path: Path) -> Task:

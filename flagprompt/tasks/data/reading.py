@@ -1,47 +1,74 @@
 """Turns a table's rows into a task's examples."""
 
-from __future__ import annotations
-
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from flagprompt.errors import FlagpromptError, listing, located, unknown
-from flagprompt.io.tables import Table, name_of, read_table
+from flagprompt.io.cells import Table, as_text
+from flagprompt.io.header import Expected
+from flagprompt.io.tables import name_of, read_table, refuse_unused
+from flagprompt.options import FileOptions
 from flagprompt.tasks.benchmarks.readers import READERS, Derived
-from flagprompt.tasks.data.binding import Binding, describe
+from flagprompt.tasks.data import columns as roles
 from flagprompt.tasks.data.hub_data import hub_split, read_hub
-from flagprompt.tasks.data.label_sets import marked_labels
-from flagprompt.tasks.examples import Choice, Dataset, Example, Label, as_text, check_choices, label_key, misaligned
+from flagprompt.tasks.definition import TaskDefinition
+from flagprompt.tasks.examples import Choice, Dataset, Example, Label, check_choices, label_key, misaligned
+from flagprompt.tasks.label_sets import from_vector, marked_labels, vector_length
 from flagprompt.utils.memory import without_collection
 from flagprompt.utils.reporting import counted, log
 
-if TYPE_CHECKING:
-    from flagprompt.tasks.task import Task
+Columns = dict[str, list[str]]  # for each name that a task reads, its column, or several that are joined
+
+
+def open_table(path: Path, options: FileOptions, task: TaskDefinition | None = None) -> Table:
+    """A file, or a split of the task's data set on the hub."""
+    with located(name_of(path)):
+        if (split := hub_split(path)) is not None:
+            if task is None:
+                raise FlagpromptError("a split of the hub needs --task, which says where it is")
+            refuse_unused(options, "a split of the hub")
+            return read_hub(task, split)
+        names = [*options.text_column, options.label_column or "label"]
+        if task is not None:
+            names += [
+                column for name in (*_needed(task), task.label) for way in task.ways_to_hold(name) for column in way
+            ]
+        keys = set(map(roles.column_key, names))
+
+        def is_known(name: str) -> bool:
+            return len(name) < 1000 and (roles.column_key(name) in keys or roles.is_usual_name(name))
+
+        expected = Expected(is_known, *((task.layout, task.quoting, bool(task.reader)) if task else ()))
+        return read_table(path, expected, options)
 
 
 class FileRows:
-    """A file's examples, read again each time that they are gone through, and so never all in memory."""
+    """A table's examples, read again each time that they are gone through, and so never all in memory."""
 
-    def __init__(self, binding: Binding, source: str, table: Table) -> None:
-        self.task, self.source, self._required, self._table = binding.task, source, binding.required, table
-        self._with_labels = binding.with_labels
+    def __init__(
+        self, task: TaskDefinition, source: str, table: Table, options: FileOptions, with_labels: bool = True
+    ) -> None:
+        self.task: Any = task  # the caller's own Task, which this module can't import
+        self.source, self.table, self._with_labels = source, table, with_labels
         with located(source):
-            if not self._table.columns:
+            if not table.columns:
                 raise FlagpromptError("the file has no rows")
-            self._columns = binding.columns(self._table)
-        self.description = f"{self._table.format}; {describe(self._columns)}"
+            self._columns = _text_columns(task, table, options)
+            self.label_columns = _label_columns(task, table, options, self._columns, with_labels)
+            self._columns |= {task.label: self.label_columns} if with_labels and self.label_columns else {}
+            repeated = {twin[1] for name in table.columns if (twin := re.fullmatch(r"(?s)(.*) \(\d+\)", name))}
+            for column in (column for names in self._columns.values() for column in names if column in repeated):
+                raise FlagpromptError(f"two columns are named {column!r}; rename one")
+        self.description = f"{table.format}; {_describe(self._columns)}"
         self.cell_names: list[str] = []  # the columns that a table of predictions repeats
         self._count = 0
 
     @classmethod
-    def open(cls, binding: Binding, path: Path) -> FileRows:
-        with located(name_of(path)):
-            if (split := hub_split(path)) is not None:
-                table = read_hub(binding.task, split)
-            else:
-                table = read_table(path, binding.is_header, binding.task.layout, binding.options.sheet)
-        return cls(binding, name_of(path), table)
+    def open(cls, task: TaskDefinition, path: Path, options: FileOptions, with_labels: bool = True) -> Self:
+        return cls(task, name_of(path), open_table(path, options, task), options, with_labels)
 
     def __len__(self) -> int:
         return self._count
@@ -49,7 +76,7 @@ class FileRows:
     def __iter__(self) -> Iterator[Example]:
         return self._examples([], with_cells=True)
 
-    def check(self) -> FileRows:
+    def check(self) -> Self:
         """Go through the file once, so that any fault in it shows before a model is loaded."""
         names: dict[str, Any] = {}
         for example in self._checked([], strict=True, with_cells=True):
@@ -82,21 +109,43 @@ class FileRows:
             log.warning("%s: %s is empty in every row", self.source, name)
 
     def _examples(self, skipped: list[str], with_cells: bool) -> Iterator[Example]:
-        task, place = self.task, self.source
+        task, place, needed = self.task, self.source, _needed(self.task)
+        is_plain = not (task.reader or task.choices or task.group)
         try:
-            for line, cells, fault in self._table.rows():
-                if fault:
+            has_vectors = self._has_vectors()
+            for line, cells, fault in self.table.rows():
+                if fault and not self._lacks_only_label(cells):
                     skipped.append(fault)
                     continue
                 place = f"{self.source}, {line}"
-                values = self._values(cells)
-                for derived in _derive(task, {**cells, **values} if task.reader else values):
-                    yield self._example(derived, cells if with_cells else None, place)
+                values = self._values(cells, needed)
+                if has_vectors:
+                    values[task.label] = from_vector(values.get(task.label), task.labels)
+                if is_plain:
+                    fields = {name: _field_text(name, values[name]) for name in task.fields}
+                    label = task.parse_cell(values.get(task.label))
+                    yield Example(fields, label, (), None, None, place, cells if with_cells else {})
+                else:
+                    for derived in _derive(task, {**cells, **values} if task.reader else values):
+                        yield self._example(derived, cells if with_cells else None, place)
                 place = self.source
         except FlagpromptError as error:
             raise FlagpromptError(f"{place}: {error}") from None
 
-    def _values(self, cells: Mapping[str, Any]) -> dict[str, Any]:
+    def _lacks_only_label(self, cells: Mapping[str, Any]) -> bool:
+        """Not if the label stands behind the text's last sentence: then the row has lost a separator."""
+        if [*cells, *self.label_columns] != self.table.columns or len(self.label_columns) != 1:
+            return False
+        last = re.search(r"(?:[.?!] +|[;|\t])(\S+)$", as_text([*cells.values()][-1])[-200:])
+        return not (last and self.task.has_label(last[1]))
+
+    def _has_vectors(self) -> bool:
+        if self.task.kind != "multi-label" or len(self._columns.get(self.task.label, [])) != 1:
+            return False
+        cells = [row.get(self.label_columns[0]) for row in first_rows(self.table)]
+        return vector_length(cells) == len(self.task.labels)
+
+    def _values(self, cells: Mapping[str, Any], needed: Sequence[str]) -> dict[str, Any]:
         """One row's cells under the task's names."""
         values: dict[str, Any] = {}
         for name, sources in self._columns.items():
@@ -106,7 +155,7 @@ class FileRows:
                 values[name] = marked_labels({column: cells.get(column) for column in sources})
             elif present := [cells[column] for column in sources if column in cells]:
                 values[name] = " ".join(filter(None, map(as_text, present)))
-            elif name in self._required:
+            elif name in needed:
                 raise FlagpromptError(f"the row has no {sources[0]!r}")
         return values
 
@@ -125,7 +174,61 @@ class FileRows:
         return example
 
 
-def _derive(task: Task, values: dict[str, Any]) -> list[Derived]:
+def first_rows(table: Table) -> list[dict[str, Any]]:
+    return [row.cells for row in islice(table.rows(), roles.ROWS_TO_JUDGE_BY)]
+
+
+def _needed(task: TaskDefinition) -> tuple[str, ...]:
+    return READERS[task.reader].columns if task.reader else (*task.fields, *task.choices[:2])
+
+
+def _held(task: TaskDefinition, name: str, columns: Sequence[str]) -> list[str]:
+    return next(filter(None, (roles.spelt_as(way, columns) for way in task.ways_to_hold(name))), [])
+
+
+def _text_columns(task: TaskDefinition, table: Table, options: FileOptions) -> Columns:
+    """The columns that the user names; else those that the task does; else the obvious ones."""
+    needed, given = _needed(task), options.text_column
+    names = [*needed, *task.choices[2:], *filter(None, [task.group])]
+    found = {name: held for name in names if (held := _held(task, name, table.columns))}
+    if given:
+        if len(given) != len(needed) != 1:
+            raise FlagpromptError(f"the task {task.name} reads {listing(needed)}; give --text-column once for each")
+        spelt = roles.given_columns(given, table.columns, "text")
+        return found | dict(zip(needed, [spelt] if len(needed) == 1 else [[name] for name in spelt], strict=True))
+    missing = [name for name in needed if name not in found]
+    # Another file with no header may have its columns in another order.
+    if (missing or roles.is_numbered(found[needed[0]][0])) and not (task.reader or task.choices):
+        pair = roles.pair_columns(table.columns)
+        obvious = [[name] for name in pair]
+        if len(needed) == 1 and not pair:
+            labels = [name for name in _label_columns(task, table, options, {}, False) if not roles.is_numbered(name)]
+            obvious = [*filter(None, [roles.text_columns(table.columns, first_rows(table), labels)])]
+        if len(obvious) == len(needed):
+            log.info("reading %s", _describe(guessed := dict(zip(needed, obvious, strict=True))))
+            return found | guessed
+    if missing:
+        raise roles.no_column(task.ways_to_hold(missing[0]), table.columns, "text")
+    return found
+
+
+def _label_columns(
+    task: TaskDefinition, table: Table, options: FileOptions, texts: Columns, are_read: bool
+) -> list[str]:
+    if options.label_column:
+        given = [options.label_column]
+        return roles.given_columns(given, table.columns, "label") if are_read else roles.spelt_as(given, table.columns)
+    free = [name for name in table.columns if not any(name in columns for columns in texts.values())]
+    marks = roles.spelt_as(map(as_text, task.labels), free) if task.kind == "multi-label" else []
+    usual = roles.named_label_columns(free) if task.labels and task.reader is None else []
+    return _held(task, task.label, free) or roles.spelt_as(["label"], free) or marks or usual * (len(usual) == 1)
+
+
+def _describe(columns: Columns) -> str:
+    return "; ".join(f"{name} from {' + '.join(map(repr, names))}" for name, names in columns.items())
+
+
+def _derive(task: TaskDefinition, values: dict[str, Any]) -> list[Derived]:
     if task.reader is not None:
         try:
             return list(READERS[task.reader].derive({**values, "label": values.get(task.label)}))
@@ -137,7 +240,7 @@ def _derive(task: Task, values: dict[str, Any]) -> list[Derived]:
     return [Derived(values, values.get(task.label), _choices(task, values) if task.choices else (), group)]
 
 
-def _choices(task: Task, values: dict[str, Any]) -> tuple[Choice, ...]:
+def _choices(task: TaskDefinition, values: dict[str, Any]) -> tuple[Choice, ...]:
     cells = [values.get(name) for name in task.choices]
     if len(cells) == 1 and isinstance(cells[0], list):
         cells = cells[0]
@@ -153,14 +256,14 @@ def _field_text(name: str, cell: Any) -> str:
     return as_text(cell)
 
 
-def _right_answers(task: Task, cell: Any, choices: Sequence[Choice]) -> Label | tuple[Label, ...] | None:
+def _right_answers(task: TaskDefinition, cell: Any, choices: Sequence[Choice]) -> Label | tuple[Label, ...] | None:
     several = isinstance(cell, list)
     parsed = (_right_answer(task, item, choices) for item in (cell if several else [cell]))
     labels = tuple(dict.fromkeys(label for label in parsed if label is not None))
     return None if not labels else labels if several else labels[0]
 
 
-def _right_answer(task: Task, cell: Any, choices: Sequence[Choice]) -> Label | None:
+def _right_answer(task: TaskDefinition, cell: Any, choices: Sequence[Choice]) -> Label | None:
     if task.labels:
         return task.parse_label(cell)
     texts = [choice.text for choice in choices]
