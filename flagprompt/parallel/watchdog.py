@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from torch import distributed as dist
 
 from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.utils.launch import current_launch
 
 _GAVE_UP = "flagprompt/gave-up"
 _SECONDS_BETWEEN_LOOKS = 5
@@ -17,6 +18,9 @@ _SECONDS_BETWEEN_LOOKS = 5
 @contextmanager
 def watching_ranks() -> Iterator[None]:
     """A rank that loses another raises an error. The stalled rank itself is ended once the others have given up."""
+    if current_launch() is None:  # any process group is then a host program's
+        yield
+        return
     store = dist.group.WORLD.get_group_store() if dist.is_initialized() else None  # type: ignore[union-attr]
     done = threading.Event()
     watcher = threading.Thread(target=_watch, args=(store, done), daemon=True)

@@ -143,6 +143,41 @@ def test_two_nodes_survive_a_killed_and_a_stalled_rank(tiny, write, tmp_path):
     assert found == pytest.approx(rank_cases.train(tiny("glm", False), None)["probabilities"], abs=1e-4)
 
 
+SLOW_TO_SAVE = """
+import sys, time
+from pathlib import Path
+from flagprompt.cli import main
+from flagprompt.training.checkpoints import Checkpoints
+
+def save(*arguments, usual=Checkpoints.save):
+    while "waiting for the job" not in Path("second").read_text():
+        time.sleep(0.1)
+    usual(*arguments)
+
+Checkpoints.save = save
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+def test_a_requeued_job_waits_for_the_ranks_that_outlive_their_launcher(train, write, tmp_path):
+    """It has the same port, which the old ranks hold until they have saved."""
+    words = [*deepspeed(2), write("job.py", SLOW_TO_SAVE), *train, "--save-interval", 10**6, "--resume"]
+    with started(words, tmp_path / "first", cwd=tmp_path) as first:
+        first.wait_for("step 10/")
+        family = first.descendants()
+        try:
+            write("second", "")
+            first.process.terminate()
+            first.wait()
+            with started(words, tmp_path / "second", cwd=tmp_path) as second:
+                second.wait_for("resuming after step")
+        finally:
+            for process in psutil.wait_procs(family, timeout=0)[1]:
+                process.kill()
+    assert "stopped after step" in first.output
+
+
 FAILING = """
 import sys
 from torch import distributed as dist
