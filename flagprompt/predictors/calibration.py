@@ -1,4 +1,4 @@
-"""Corrects a model's liking for some label words, whatever the input."""
+"""Contextual calibration: removes a model's prior preference among the label words, which holds whatever the input."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from flagprompt.tasks import Example, Task
 from flagprompt.tasks.sampling import sample_rows
 from flagprompt.utils.reporting import progress
 
-# Inputs that say nothing (Zhao et al., 2021).
+# The content-free inputs of Zhao et al. (2021).
 _CONTENT_FREE = ("N/A", "", "[MASK]")
 _MOST_ROWS = 256
 
@@ -22,6 +22,7 @@ def check_calibratable(task: Task) -> None:
 
 
 def calibration_rows(task: Task, rows: Sequence[Example]) -> list[Example]:
+    """What the prior is measured on: a sample of the rows, or if there are none, content-free inputs."""
     return sample_rows(rows, _MOST_ROWS) or [Example(dict.fromkeys(task.fields, text)) for text in _CONTENT_FREE]
 
 
@@ -35,15 +36,16 @@ def calibrate(predictor: Predictor, rows: Sequence[Example] = ()) -> None:
     uncalibrate(predictor)
     rows = calibration_rows(task, rows)
     with progress("calibrating", len(rows) * len(predictor.parts)) as advance:
-        for part in predictor.parts:
+        for scorer in predictor.parts:
             scores = np.stack(
-                [scored.scores for scored in part.score([part.strategy(rows)], predictor.options, advance)]
+                [scored.scores for scored in scorer.score([scorer.strategy(rows)], predictor.options, advance)]
             )
-            part.calibration = (-log_softmax(scores).mean(axis=0)).tolist()
+            scorer.calibration = (-log_softmax(scores).mean(axis=0)).tolist()
 
 
 def uncalibrate(predictor: Predictor) -> None:
+    """Go back to the raw scores."""
     if isinstance(predictor, StackedPredictor):
         raise FlagpromptError("an auto run's calibration is settled when it is trained, and can't be changed here")
-    for part in predictor.parts:
-        part.calibration = None
+    for scorer in predictor.parts:
+        scorer.calibration = None

@@ -1,4 +1,4 @@
-"""Several predictors for one task, whose log-probabilities are averaged."""
+"""An ensemble of scorers for one task."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from flagprompt.predictors.scorer import Scorer
 
 @dataclass(kw_only=True)
 class Ensemble(Predictor):
+    """A uniform average of its members' log-probabilities, such as one member for each PVP."""
+
     members: Sequence[Scorer]
 
     @property
@@ -24,6 +26,6 @@ class Ensemble(Predictor):
         by_member = [member.score([records], options, advance) for member, records in pairs]
         # Scores differ from log-probabilities by a constant in each row, which the softmax removes.
         return [
-            Scored(np.mean([vote.scores for vote in votes], axis=0), any(vote.cut for vote in votes))
-            for votes in zip(*by_member, strict=True)
+            Scored(np.mean([each.scores for each in row], axis=0), any(each.cut for each in row))
+            for row in zip(*by_member, strict=True)
         ]

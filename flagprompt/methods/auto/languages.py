@@ -1,4 +1,4 @@
-"""Which languages a set of rows is in."""
+"""Language identification, which decides whether auto needs a multilingual encoder."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _AS_ENGLISH = ("zxx", "pcm")
 
 
 def other_languages(examples: Sequence[Example]) -> dict[str, float]:
-    """The share of the rows in each language but English. Empty unless enough of them are to matter."""
+    """The share of the rows in each language other than English. Empty if together they are under 2%."""
     import py3langid
 
     counts: Counter[str] = Counter()

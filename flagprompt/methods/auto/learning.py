@@ -16,8 +16,7 @@ from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack, has_room_to_gain, select_stack
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
-from flagprompt.predictors.head import Head, ood_features
-from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.predictors.stacked import Head, StackedPredictor, ood_features
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import log
 
@@ -97,8 +96,8 @@ def _build_head(stack: Stack, by_model: LearnersByModel, features: FeaturesByMod
         found = ood_features(scores, [distances[name] for name in sorted(distances)])[testable]
         # Each is standardized, and the distances together weigh as much as the margin does.
         shares = np.array([1.0, *[1 / max(len(distances), 1)] * len(distances)])
-        head.sign_weights = shares / np.maximum(found.std(axis=0), 1e-6)
-        typical = np.sort(found @ head.sign_weights)
+        head.ood_weights = shares / np.maximum(found.std(axis=0), 1e-6)
+        typical = np.sort(found @ head.ood_weights)
         head.typical = typical[:: -(-len(typical) // _MOST_OOD_ROWS)]
     return head
 

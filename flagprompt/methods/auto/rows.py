@@ -16,7 +16,7 @@ from flagprompt.tasks.sampling import sample_rows
 from flagprompt.utils.reporting import counted, log
 
 _UNLABELED_SAMPLE = 2000
-# Self-training reads no more than it can in a short while. A text is cut to the model's length, so it costs no more.
+# Self-training is kept short by a budget of rows and characters. A long text is cut, so it counts only in part.
 _FEWEST_TO_SELF_TRAIN, _MOST_TO_SELF_TRAIN = 50, 1000
 _MOST_CHARACTERS, _MOST_CHARACTERS_A_ROW = 100_000, 2000
 
@@ -46,8 +46,8 @@ def unlabeled_rows(job: Job, labelled: Sequence[Example]) -> list[Example]:
     """
     known = {row.folded_digest() for row in labelled}
     given = [*(row for row in job.train if row.label is None), *job.unlabeled]
-    new = (row for row in given if has_text(row) and row.folded_digest() not in known)
-    rows = list({row.folded_digest(): row for row in sample_rows(new, _UNLABELED_SAMPLE, job.options.seed)}.values())
+    distinct = {row.folded_digest(): row for row in sorted(filter(has_text, given), key=Example.digest)}
+    rows = sample_rows((distinct[key] for key in distinct.keys() - known), _UNLABELED_SAMPLE, job.options.seed)
     if job.unlabeled and not rows:
         raise FlagpromptError("every row of --unlabeled is blank or repeats a labelled row; leave it out")
     return rows

@@ -16,8 +16,7 @@ from flagprompt.models import Hardware
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.predictors.calibration import calibration_rows
-from flagprompt.predictors.head import Head, HeadTerm
-from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.predictors.stacked import Head, HeadTerm, StackedPredictor
 from flagprompt.tasks import Example, Task
 from flagprompt.utils.reporting import log
 

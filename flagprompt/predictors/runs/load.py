@@ -12,12 +12,11 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Array, Predictor
 from flagprompt.predictors.ensemble import Ensemble
-from flagprompt.predictors.head import Head
 from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_legacy_pooling
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
 from flagprompt.predictors.scorer import Scorer
-from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.predictors.stacked import Head, StackedPredictor
 from flagprompt.tasks import PVP, Task
 
 T = TypeVar("T")
