@@ -58,7 +58,7 @@ def written(texts, count, labels=TASK.labels, suffix="csv", columns=0):
 
 
 def predict(suffix="csv", run="run"):
-    command("predict", "--run", run, "--data", f"rows.{suffix}", "--out", "out.csv")
+    command("predict", "--run", run, "--data", f"rows.{suffix}", "--out", "out.csv", "--overwrite")
 
 
 def train_fast():
