@@ -185,7 +185,7 @@ def test_a_named_encoder_is_self_trained_on_however_few_rows(tiny, caplog):
     [
         (TASK, {"auto": FAST, "prompt": PromptOptions(calibrate=True)}, "leave out --calibrate"),
         (TASK, {"auto": FAST, "prompt": PromptOptions(calibrate=False)}, "leave out --calibrate"),
-        (TASK, {"auto": FAST, "prompt": PromptOptions(input_form="cloze")}, "leave out --input-form"),
+        (TASK, {"auto": FAST, "prompt": PromptOptions(input_form="cloze")}, "--input-form"),
         (TASK, {"model": "roberta", "unlabeled": topical(60, seed=1)}, "no use for --unlabeled"),
         (TASK, {"unlabeled": topical(9)}, "blank or repeats a labelled row"),
         (choice_task(), {"unlabeled": choice_rows()}, "no use for --unlabeled"),
@@ -204,7 +204,7 @@ def test_fit_refuses_what_would_have_no_effect(tiny, no_weights, task, given, me
     [
         (TASK, {"unlabeled": topical(9), "prompt": PromptOptions(calibrate=False)}, "only for calibration"),
         (TASK, {"unlabeled": [Example({"text": " "})]}, "any text"),
-        (TASK, {"auto": FAST, "prompt": PromptOptions(input_form="cloze")}, "leave out --input-form"),
+        (TASK, {"auto": FAST, "prompt": PromptOptions(input_form="cloze")}, "--input-form"),
         (TASK, {"options": ScoringOptions(rank_timeout=5)}, "leave out --rank-timeout"),
         (choice_task(), {}, "a choice task has no label names"),
     ],

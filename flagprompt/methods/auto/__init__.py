@@ -7,7 +7,6 @@ from functools import partial
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.auto.candidates import LANGUAGE_MODEL, Candidate, find_candidates
 from flagprompt.methods.auto.estimate import estimate
-from flagprompt.methods.auto.features import check_input_form
 from flagprompt.methods.auto.learning import learn
 from flagprompt.methods.auto.rows import labelled_rows, self_training_rows, takes_unlabeled, unlabeled_rows
 from flagprompt.methods.job import Job
@@ -40,7 +39,7 @@ def fit(job: Job) -> Predictor:
     else:
         unlabeled = unlabeled_rows(job, rows)
         candidates = find_candidates(job, sample_rows([*rows, *unlabeled], _ROWS_TO_TELL_LANGUAGE))
-        _check_prompt_options(job, candidates)
+        _check_calibrate(job, candidates)
         models = [candidate.view[0].model for candidate in candidates]
         make = partial(learn, job, rows, self_training_rows(job, unlabeled, len(rows)), candidates)
 
@@ -56,8 +55,7 @@ def fit(job: Job) -> Predictor:
     return job.store(job.recipe("auto", models), recorded)
 
 
-def _check_prompt_options(job: Job, candidates: Sequence[Candidate]) -> None:
-    check_input_form(job, candidates)
+def _check_calibrate(job: Job, candidates: Sequence[Candidate]) -> None:
     has_label_words = any(each.view[0].strategy.pvp.verbalizer for each in candidates)
     if job.prompt.calibrate is not None and (job.task.kind == "regression" or not has_label_words):
         raise FlagpromptError(

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from flagprompt.cloze.default_patterns import label_texts
-from flagprompt.errors import FlagpromptError
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Advance, Array
@@ -17,11 +16,6 @@ from flagprompt.utils.reporting import counted, log, progress
 
 # Each model's features by name, each [rows, width].
 FeaturesByModel = dict[Candidate, dict[str, Array]]
-
-
-def check_input_form(job: Job, candidates: Sequence[Candidate]) -> None:
-    if job.prompt.input_form != "auto" and not any(each.is_cloze for each in candidates):
-        raise FlagpromptError("only sentence encoders are used here; leave out --input-form, or name a language model")
 
 
 def extract(job: Job, candidates: Sequence[Candidate], rows: Sequence[Example]) -> FeaturesByModel:

@@ -9,7 +9,7 @@ import numpy as np
 from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.methods.auto.candidates import Candidate, find_candidates
-from flagprompt.methods.auto.features import check_input_form, extract, name_embeddings
+from flagprompt.methods.auto.features import extract, name_embeddings
 from flagprompt.methods.auto.rows import has_text
 from flagprompt.methods.job import Job
 from flagprompt.models import Hardware
@@ -74,7 +74,6 @@ def from_labels(
     )
     clozes, encoders = _pick(job, [*islice(sample, _ROWS_TO_TELL_LANGUAGE), *unlabeled[:_ROWS_TO_TELL_LANGUAGE]])
     used = clozes + encoders
-    check_input_form(job, used)
 
     terms = [("scores", HeadTerm(np.full(len(task.labels), _CLOZE_WEIGHT / len(clozes), np.float32))) for _ in clozes]
     weight = _NAMES_WEIGHT if clozes else _NAMES_WEIGHT_ALONE
@@ -117,7 +116,7 @@ def _pick(job: Job, sample: Sequence[Example]) -> tuple[list[Candidate], list[Ca
     if not clozes + encoders:
         raise FlagpromptError("no model at hand can compare these rows with the labels' names; train on a few examples")
     unused = {each.model_name for each in candidates} - {each.model_name for each in clozes + encoders}
-    if is_named and unused:
+    if unused and (is_named or (not clozes and job.prompt.input_form != "auto")):
         raise FlagpromptError(
             f"{listing(sorted(unused))} can't compare these rows with the labels' names; "
             "leave it out, or train on a few examples"
