@@ -151,9 +151,13 @@ def scratch(parent: Path) -> Iterator[Path]:
             folder = parent / scratch_name()
             stack.callback(_delete, folder)
             folder.mkdir(mode=0o700)
-            with suppress(NotImplementedError, FileNotFoundError):  # the file system has no locks; a sweep came first
+            try:
                 stack.enter_context(FileLock(folder / _LOCK))
-            if folder.exists():
+            except NotImplementedError:  # on a file system with no locks, a sweep deletes no folder either
+                break
+            except (FileExistsError, FileNotFoundError):  # a sweep took the folder before it was locked
+                continue
+            if (folder / _LOCK).exists():
                 break
         yield folder
 
@@ -179,7 +183,7 @@ def sweep(folder: Path) -> None:
     from filelock import FileLock
 
     for path in list(folder.glob(f"{_PARTIAL}*")):
-        with suppress(OSError):  # it is locked, another user's, or gone already
+        with suppress(OSError, NotImplementedError):  # it is locked, another user's, or gone already
             if path.is_dir():
                 with FileLock(path / _LOCK, blocking=False):
                     path = path.replace(path.with_name(scratch_name()))
