@@ -30,7 +30,14 @@ DataFile = Annotated[
         "--data", metavar="FILE", help="CSV, TSV, JSON, JSON lines, a workbook, Parquet or text; - is standard input."
     ),
 ]
-UnlabeledFile = Annotated[Path | None, typer.Option("--unlabeled", metavar="FILE", help="Rows with no labels.")]
+TrainFiles = Annotated[
+    list[Path],
+    typer.Option("--train", metavar="FILE", help="Rows, some or all with a label. Repeat it for several files."),
+]
+UnlabeledFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--unlabeled", metavar="FILE", help="Rows with no labels. Repeat it for several files."),
+]
 RunFolder = Annotated[Path | None, typer.Option("--run", metavar="DIR", help="A run folder from `flagprompt train`.")]
 LabelNames = Annotated[
     str | None, typer.Option("--labels", metavar="A,B,C", help="Sort rows into these labels, with no examples.")

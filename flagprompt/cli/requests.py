@@ -15,7 +15,7 @@ from flagprompt.cli.flags import (
     ModelName,
     RunFolder,
     TaskName,
-    UnlabeledFile,
+    UnlabeledFiles,
     check_timeout,
     refuse,
 )
@@ -63,11 +63,17 @@ def _check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) 
         refuse(doubt.changed().keys() & {"min_fit"}, "only an auto run from ten rows or more can flag 'fits none'")
 
 
-def read_training(path: Path, task_name: str | None, files: FileOptions, shape: TaskOptions) -> tuple[Task, Dataset]:
+def _are_one(first: Path, second: Path) -> bool:
+    return first == second or (first.exists() and second.exists() and first.samefile(second))
+
+
+def read_training(
+    paths: list[Path], task_name: str | None, files: FileOptions, shape: TaskOptions
+) -> tuple[Task, Dataset]:
     if task_name is not None:
         task = named_task(task_name, shape)
-        return task, task.read(path, files)
-    task, rows = read_labelled(path, files, shape)
+        return task, task.read(paths, files)
+    task, rows = read_labelled(paths, files, shape)
     log.info("%s", printable(f"read {rows.source} ({rows.description})"))
     log.info("%s", label_counts(task, rows))
     return task, rows
@@ -82,7 +88,7 @@ class Request:
     labels: LabelNames = None
     task_name: TaskName = None
     model: ModelName = None
-    unlabeled: UnlabeledFile = None
+    unlabeled: UnlabeledFiles = None
     files: FileOptions
     shape: TaskOptions = TaskOptions()  # noqa: RUF009
     auto: AutoOptions = AutoOptions()  # noqa: RUF009
@@ -100,8 +106,8 @@ class Request:
 
             models += [stored.name for stored in read_manifest(self.run).models if stored.adapter]
         config = self.options.deepspeed_config
-        files = [self.data, self.unlabeled, self.run, self.task_name, config if isinstance(config, Path) else None]
-        return Output(path, overwrite, [*files, *models])
+        files = [self.data, self.run, self.task_name, config if isinstance(config, Path) else None]
+        return Output(path, overwrite, [*files, *(self.unlabeled or []), *models])
 
     def open(
         self, read: Callable[[FileRows], Rows], with_labels: bool, doubt: DoubtOptions | None = None
@@ -186,7 +192,6 @@ class Request:
             return []
         if self.prompt.calibrate is False or task.kind != "single-label":
             raise FlagpromptError("--unlabeled is only for calibration, which is off here")
-        are_files = self.unlabeled.exists() and self.data.exists()
-        if self.unlabeled == self.data or (are_files and self.unlabeled.samefile(self.data)):
+        if any(_are_one(path, self.data) for path in self.unlabeled):
             raise FlagpromptError("--unlabeled must be another file: a row's prediction can't depend on its neighbours")
         return task.read(self.unlabeled, self.files, with_labels=False)

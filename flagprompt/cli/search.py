@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 import typer
 
-from flagprompt.cli.flags import LAUNCHER_OPTIONS, ModelName, Overwrite, TaskName, Without
+from flagprompt.cli.flags import LAUNCHER_OPTIONS, ModelName, Overwrite, TaskName, TrainFiles, Without
 from flagprompt.cli.requests import read_training
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import FileOptions, PromptOptions, ScoringOptions, TaskOptions
@@ -16,12 +16,14 @@ from flagprompt.utils.storage import Output
 
 def search(
     *,
-    train_file: Annotated[Path, typer.Option("--train", metavar="FILE", help="The labelled rows.")],
+    train_files: TrainFiles,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The task file to write.")],
     task_name: TaskName = None,
     method: Annotated[Literal["petal", "lm-bff"], typer.Option(help="Whose search.")] = "petal",
     count: Annotated[int, typer.Option(min=1, help="Words for each label (petal), or verbalizers (lm-bff).")] = 10,
-    unlabeled: Annotated[Path | None, typer.Option(metavar="FILE", help="Only its commonest words are tried.")] = None,
+    unlabeled: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Only the commonest words of these files are tried.")
+    ] = None,
     model: ModelName = None,
     overwrite: Overwrite = False,
     files: FileOptions,
@@ -32,8 +34,8 @@ def search(
     """Search for label words, and write them as a task file."""
     if out.suffix.lower() != ".toml":
         raise FlagpromptError(f"{out}: a task file's name ends in .toml")
-    output = Output(out, overwrite, [train_file, unlabeled, task_name, model])
-    task, rows = read_training(train_file, task_name, files, shape)
+    output = Output(out, overwrite, [*train_files, *(unlabeled or []), task_name, model])
+    task, rows = read_training(train_files, task_name, files, shape)
     texts = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
 
     from flagprompt.methods.label_words import search_label_words

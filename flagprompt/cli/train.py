@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import ModelName, TaskName, UnlabeledFile, check_timeout, refuse
+from flagprompt.cli.flags import ModelName, TaskName, TrainFiles, UnlabeledFiles, check_timeout, refuse
 from flagprompt.cli.printing import print_training
 from flagprompt.cli.requests import check_descriptions, read_training
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TaskOptions, TrainingOptions
@@ -15,11 +15,14 @@ from flagprompt.tasks import sample_shots
 
 def train(
     *,
-    train_file: Annotated[Path, typer.Option("--train", metavar="FILE", help="Rows, some or all with a label.")],
+    train_files: TrainFiles,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")],
     task_name: TaskName = None,
-    dev: Annotated[Path | None, typer.Option(metavar="FILE", help="Labelled rows to measure the run on.")] = None,
-    unlabeled: UnlabeledFile = None,
+    dev: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Labelled rows to measure the run on. Repeat it for several files."),
+    ] = None,
+    unlabeled: UnlabeledFiles = None,
     model: ModelName = None,
     method: Annotated[str, typer.Option(help="auto, finetune, supervised, adapet, pet, ipet or zero-shot.")] = "auto",
     shots: Annotated[int | None, typer.Option(help="Train on a seeded sample of this many rows a label.")] = None,
@@ -32,7 +35,7 @@ def train(
 ) -> None:
     """Train a classifier, and save it as a run folder."""
     check_timeout(options)
-    task, rows = read_training(train_file, task_name, files, shape)
+    task, rows = read_training(train_files, task_name, files, shape)
     if method == "supervised":
         refuse(shape.changed().keys() & {"describe"}, "a classification head reads no label's words")
     elif method != "auto":

@@ -127,6 +127,46 @@ def test_evaluate_counts_unlabeled_and_trained_rows(cli, run, write):
     assert "trained on 2 of these 3 rows" in result.err
 
 
+def test_every_file_of_a_repeated_flag_is_read(cli, zero_shot, write, tmp_path):
+    rows = reviews(24)
+    first, second, both = (
+        write(f"{name}.csv", as_csv(part)) for name, part in (("a", rows[:3]), ("b", rows[3:8]), ("both", rows[:8]))
+    )
+    other = write("other.csv", as_csv(rows[12:]))
+
+    def run(*words, out):
+        printed = cli(*words, "--out", tmp_path / out, "--overwrite").out
+        return (
+            printed if out == "found.toml" else printed + cli("predict", "--run", tmp_path / out, "--data", other).out
+        )
+
+    train, search = ["train", *zero_shot, *BRIEFLY], ["search", *zero_shot[2:], "--count", 3]
+    for words, flag, out in [
+        (train, "--train", "run"),
+        ([*train, "--train", other], "--dev", "run"),
+        ([*train, "--train", other, "--calibrate"], "--unlabeled", "run"),
+        (search, "--train", "found.toml"),
+    ]:
+        assert run(*words, flag, first, flag, second, out=out) == run(*words, flag, both, out=out)
+        assert run(*words, flag, both, out=out) != run(*words, flag, second, out=out)
+    predict = ["predict", *zero_shot, "--data", other, "--unlabeled"]
+    assert cli(*predict, first, "--unlabeled", second).out == cli(*predict, both).out != cli(*predict, second).out
+    assert "must be another file" in cli(*predict, other, "--unlabeled", first, fails=True).err
+
+
+def test_a_blank_text_is_a_miss(cli, run, write):
+    rows = write("a.csv", as_csv(reviews(4)) + " ,positive\n")
+    whole, blank = (
+        json.loads(cli("evaluate", "--run", run, "--data", data, "--json").out)
+        for data in (write("b.csv", as_csv(reviews(4))), rows)
+    )
+    assert blank["metrics"]["accuracy"] == pytest.approx(whole["metrics"]["accuracy"] * 4 / 5)
+    assert blank["doubts"]["no text"] == {"rows": 1, "right": 0}
+    assert blank["confusion"] == whole["confusion"]
+    assert blank["calibration_error"] == pytest.approx(whole["calibration_error"], abs=0.01)
+    assert "positive, predicted nothing" in cli("evaluate", "--run", run, "--data", rows).out
+
+
 def test_max_length_and_calibration_apply_to_a_run(cli, run, write):
     command = ["evaluate", "--run", run, "--data", write("a.csv", as_csv(reviews())), "--json"]
     plain, short, calibrated = (
