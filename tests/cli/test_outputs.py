@@ -99,6 +99,7 @@ def meanwhile(monkeypatch, action):
     counting = predict._counting
 
     def interrupted(*arguments):
+        monkeypatch.setattr(predict, "_counting", counting)
         results = counting(*arguments)
         yield next(results)
         action()
