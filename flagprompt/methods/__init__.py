@@ -1,15 +1,16 @@
 """Ways to turn labelled rows into a predictor. Each is a module with a `fit(job)`, and has a row in `catalog.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.catalog import check_options, traits_of
 from flagprompt.methods.job import Job
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.predictors.base import Predictor
-from flagprompt.tasks import Example, Task, load_task
+from flagprompt.tasks import Task, load_task
 from flagprompt.training.option_checks import check_data_options, check_folder_options
 from flagprompt.training.random_state import keeping_random_state
 from flagprompt.training.workspace import wait_for_last_save
@@ -20,12 +21,12 @@ Method = Callable[[Job], Predictor]
 
 def fit(
     task: Task | str | Path,
-    train: Sequence[Example],
+    train: Any,
     *,
     method: str | Method = "auto",
     model: str | Path | None = None,
-    dev: Sequence[Example] | None = None,
-    unlabeled: Sequence[Example] = (),
+    dev: Any = None,
+    unlabeled: Any = (),
     prompt: PromptOptions | None = None,
     auto: AutoOptions | None = None,
     settings: MethodOptions | None = None,
@@ -51,7 +52,8 @@ def fit(
     """
     task, options = load_task(task), TrainingOptions.given(options)
     groups = PromptOptions.given(prompt), AutoOptions.given(auto), MethodOptions.given(settings)
-    job = Job(task, model, train, dev, unlabeled, *groups, options)
+    dev, unlabeled = None if dev is None else task.examples(dev), task.examples(unlabeled, with_labels=False)
+    job = Job(task, model, task.examples(train), dev, unlabeled, *groups, options)
     may_train = not isinstance(method, str) or traits_of(method).trains_weights
     taking_part = joining() if may_train and options.save_dir is not None else alone_unless_asked(options)
     with taking_part, keeping_random_state():

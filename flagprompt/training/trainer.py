@@ -87,16 +87,17 @@ class Trainer:
     def train(
         self,
         model: Model,
-        train_dataset: Sequence[Example],
-        valid_dataset: Sequence[Example] | None = None,
+        train_dataset: Any,
+        valid_dataset: Any = None,
         *,
         collate_fn: CollateStrategy,
-        calibration_dataset: Sequence[Example] = (),
+        calibration_dataset: Any = (),
         earlier: EarlierStages | None = None,
     ) -> Predictor:
         """Train `model` in place, and write the run to `save_dir` if there is one.
 
-        With a `valid_dataset`, the weights that do best on it are kept. All that can fail early does, before any load.
+        Each data set is a list of examples or dictionaries, a data frame or a Hugging Face `Dataset`. With a
+        `valid_dataset`, the weights that do best on it are kept. All that can fail early does, before any load.
         """
         if not isinstance(collate_fn, CollateStrategy) or collate_fn.tokenizer.form != model.tokenizer.form:
             raise FlagpromptError(
@@ -105,9 +106,9 @@ class Trainer:
         options, task = self.options, collate_fn.task
         with alone_unless_asked(options), keeping_random_state(self._hardware.device):
             check_data_options(options, task, valid_dataset is not None, self.metrics)
-            rows = training_rows(task, train_dataset)
-            dev = [] if valid_dataset is None else labelled_rows(valid_dataset)
-            calibration = calibration_dataset
+            rows = training_rows(task, task.examples(train_dataset))
+            dev = [] if valid_dataset is None else labelled_rows(task.examples(valid_dataset))
+            calibration = task.examples(calibration_dataset, with_labels=False)
             if calibration:
                 check_calibratable(task)
             if options.adapter is not None and options.adapter != model.adapter:
