@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,9 +16,7 @@ _Patterns = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)] | Li
 
 _GROUPS = (FileOptions, PromptOptions, AutoOptions, MethodOptions, TrainingOptions)
 _SET_BY_THE_GRID = {"pattern", "seed", "save_dir", "resume", "overwrite", "tensorboard"}
-_OPTIONS = {
-    name: kind for group in _GROUPS for name, kind in get_type_hints(group).items() if name not in _SET_BY_THE_GRID
-}
+_OPTIONS = {name for group in _GROUPS for name in group.names()} - _SET_BY_THE_GRID
 
 
 class TaskEntry(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -62,8 +60,8 @@ class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
         for name in (name for task in self.tasks for name in task.methods or [] if name not in names):
             raise unknown("method of this experiment", name, names)
         for owner in (self, *self.tasks, *self.method_entries):
-            for name, value in owner.options.items():  # type: ignore[attr-defined]
-                _check_option(name, value)
+            for name in owner.options.keys() - _OPTIONS:  # type: ignore[attr-defined]
+                raise unknown("option", name, sorted(_OPTIONS))
         for method in self.method_entries:
             for name in method.options.keys() & FileOptions.names():
                 raise FlagpromptError(f"{name} says how a task's files are read; move it from {method.name} to a task")
@@ -80,24 +78,6 @@ class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def shots_of(self, task: TaskEntry) -> list[int]:
         return self.shots if task.shots is None else task.shots
-
-
-def _check_option(name: str, value: Any) -> None:
-    """Its name and its type. Its class checks the rest."""
-    if name not in _OPTIONS:
-        raise unknown("option", name, sorted(_OPTIONS))
-    kind = _OPTIONS[name]
-    if name == "deepspeed_config":
-        kind = str | dict[str, Any]
-    elif get_origin(kind) is tuple:
-        kind = get_args(kind)[0] | kind
-    elif any(get_origin(each) is Literal for each in (kind, *get_args(kind))):
-        kind = str
-    try:
-        msgspec.convert(value, kind | None)  # None stands for the default
-    except msgspec.ValidationError as error:
-        expected = "be true or false" if kind in (bool, bool | None) else f"have its own type ({error})"
-        raise FlagpromptError(f"{name} must {expected}, not {value!r}".replace(" | null", "")) from None
 
 
 def load_experiment(source: str | Path | Mapping[str, Any]) -> tuple[Experiment, Path]:

@@ -17,6 +17,7 @@ from flagprompt.methods import Method
 from flagprompt.options import DEFAULT_MODEL, AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.parallel.config import Config
 from flagprompt.tasks import Task
+from flagprompt.training.option_checks import check_data_options
 from flagprompt.training.settings import digest
 from flagprompt.utils.reporting import log
 
@@ -128,12 +129,15 @@ class Grid:
         named += options.get("embedding_model") or []
         key = self._key(entry.method, named, options, splits)
         cell = Cell(names, key, model, method, splits, options, uses, named or autos_models())
-        cell.groups()  # raises if an option is out of range
+        groups = cell.groups()  # raises if an option is out of range
+        if isinstance(method, str):
+            check_data_options(groups["options"], splits.task, splits.dev is not None)
         return cell
 
     def _key(self, method: str, models: list[str], options: dict[str, Any], splits: Splits) -> str:
-        config = Config.load(options.get("deepspeed_config")).values
-        needed = [self._code_of(method), hardware_of(TrainingOptions.picked(options)), *map(self._weights_of, models)]
+        training = TrainingOptions.picked(options)
+        config = Config.load(training.deepspeed_config).values
+        needed = [self._code_of(method), hardware_of(training), *map(self._weights_of, models)]
         if None in needed:
             return secrets.token_hex(8)
         # One of auto's own that can't be found can't be used either.

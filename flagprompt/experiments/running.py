@@ -20,7 +20,7 @@ from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.runs.manifest import MANIFEST
 from flagprompt.predictors.runs.save import locked
-from flagprompt.utils.launch import current_launch
+from flagprompt.utils.launch import current_launch, joining
 from flagprompt.utils.memory import release
 from flagprompt.utils.reporting import log
 from flagprompt.utils.storage import discard
@@ -28,6 +28,7 @@ from flagprompt.utils.storage import discard
 _CHECKPOINT_OPTIONS = {"save_interval", "keep_checkpoints"}
 
 
+@joining()
 def run_experiment(
     source: str | Path | Mapping[str, Any],
     out: str | Path,

@@ -21,6 +21,7 @@ _NEEDS = {
     "most_unlabeled_rows": "an unlabeled file, and a method that reads it",
     "dev_from_train": "shots, a task with no dev file, and a method that trains weights",
     "tensorboard": "a method that trains weights",
+    "balance": "a single-label task, and a method that weighs its labels",
     **dict.fromkeys(_ABOUT_DEV, "dev rows, and a method that trains weights"),
 }
 
@@ -39,6 +40,8 @@ def uses_of(experiment: Experiment, entry: TaskEntry, task: Task, method: Method
     traits = _OWN_METHOD if is_own else traits_of(method.method)
     draws_dev = experiment.dev_from_train and entry.dev is None and bool(experiment.shots_of(entry))
     takes = traits.options if is_own or draws_dev or entry.dev is not None else traits.options - _ABOUT_DEV
+    if task.kind != "single-label":
+        takes -= {"balance"}
     if not is_own:
         check_options(method.method, task, method.options)
     for name in method.options.keys() - takes:

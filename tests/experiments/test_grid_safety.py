@@ -229,10 +229,11 @@ def test_a_model_that_ones_own_method_picks_is_part_of_a_cell(no_plots):
         ({"task": {"unlabeled": "texts.csv"}}, "unlabeled has no effect"),
         ({"most_unlabeled_rows": 5}, "most_unlabeled_rows has no effect"),
         ({"methods": ["finetune", "adapet"], "task": {"methods": ["adapet"]}}, "no task lists the method finetune"),
-        ({"options": {"steps": True}}, "steps must have its own type"),
-        ({"options": {"device": 0}}, "device must have its own type"),
-        ({"options": {"text_column": [1]}}, "text_column must have its own type"),
-        ({"options": {"adam_betas": "0.9"}}, "adam_betas must have its own type"),
+        ({"options": {"best_metric": "acc"}, "task": {"dev": "texts.csv"}}, "unknown best_metric"),
+        ({"options": {"steps": True}}, "steps must be a whole number"),
+        ({"options": {"device": 0}}, "device must be text"),
+        ({"options": {"text_column": [1]}}, "text_column must be a list"),
+        ({"options": {"adam_betas": "0.9"}}, "adam_betas must be a list"),
         ({"options": {"deepspeed_config": "none.json"}}, "none.json"),
     ],
 )
@@ -240,6 +241,14 @@ def test_a_setting_with_no_effect_is_refused(fits, changes, message):
     with pytest.raises(FlagpromptError, match=message):
         run_experiment(grid(**changes), "out", methods={"mine": print})
     assert not Path("out").exists()
+
+
+def test_a_shared_option_skips_the_tasks_that_have_no_use_for_it(run, write):
+    tasks = grid()["tasks"]
+    for role, text in (("train", "a"), ("evaluation", "b")):
+        write(f"{role}.tsv", f"sentence1\tsentence2\tscore\n{text}\tx\t1\n{text}\ty\t4\n")
+    tasks.append({"task": "stsb", "train": "train.tsv", "evaluation": "evaluation.tsv"})
+    assert [fit.options.balance for fit in run(tasks=tasks, options={"balance": False})] == [False, None]
 
 
 def test_settings_reach_the_methods_that_use_them(run):

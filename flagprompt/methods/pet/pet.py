@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy
-from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.errors import FlagpromptError
 from flagprompt.methods.job import Job
 from flagprompt.methods.masking import require_masked
 from flagprompt.methods.pet.losses import Distillation
@@ -44,11 +44,6 @@ def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores
         require_masked(model, "the language-model loss")
 
     # All that can fail does so now, and not after the first models are trained.
-    for name in ("eval_interval", "best_metric"):
-        if job.dev is None and name in job.options.changed():
-            raise FlagpromptError(f"{name} needs dev rows, on which the student is measured")
-    if job.options.best_metric not in (None, *(figures := [*task.metric_names, "loss", "last"])):
-        raise unknown("best_metric", job.options.best_metric, figures)
     if job.options.drop_last:
         Schedule.plan(job.options, len(unlabeled), usual_lr=0)
     pvps = job.pvps(model)
