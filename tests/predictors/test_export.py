@@ -140,7 +140,7 @@ def test_an_auto_run_predicts_without_torch(tiny, cli, write, tmp_path):
     )
     assert [json.loads(line)["label"] for line in lines] == [names[row.label] for row in topical(18)]
     assert json.loads(evaluation)["metrics"]["accuracy"] == 1
-    assert [len(pandas.read_excel(f"{file}-sorted.xlsx", engine="calamine")) for file in files] == [3] * 4
+    assert [len(pandas.read_excel(f"{file}-sorted.xlsx", engine="openpyxl")) for file in files] == [3] * 4
     assert len(pandas.read_csv(tmp_path / "next.csv")) == 3
 
 

@@ -11,19 +11,20 @@ _NAMES = ("requirements.txt", "requirements-flagprompt.txt")
 _HEADER = "# Written by flagprompt export, which replaces this file when it exports here again.\n"
 _EXTRAS = {"onnx", "plots"}
 _ONLY_WITH_TORCH = {"deepspeed", "hjson", "onnxscript", "peft", "psutil", "py3langid", "torch"}
+_BROUGHT_BY_TORCH = {"jinja2"}  # for chat templates
 
 
 def runtime_requirements() -> str:
     """A requirements file for `predict`, `evaluate` and `suggest`, at the versions that are installed."""
     lines = []
-    for declared in requires("flagprompt") or []:
+    for declared in {*(requires("flagprompt") or []), *_BROUGHT_BY_TORCH}:
         name, extra = re.split(r"[^\w.-]", declared)[0], re.search(r"extra == .(\w+)", declared)
         if name not in _ONLY_WITH_TORCH and (extra is None or extra[1] in _EXTRAS):
             try:
                 lines.append(f"{name}=={version(name).partition('+')[0]}\n")
             except PackageNotFoundError:  # an extra that isn't installed here
                 lines.append(declared.partition(";")[0] + "\n")
-    return _HEADER + "".join(sorted(lines))
+    return _HEADER + "".join(sorted(set(lines)))
 
 
 def requirements_file(folder: Path) -> Output:
