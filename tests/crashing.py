@@ -78,12 +78,13 @@ def succeed(*words):
     return job
 
 
-def training(model, folder, steps=12):
+def training(model, folder, steps=12, save_interval=1):
     """The words of a command that lacks only its --out."""
     (folder / "task.toml").write_text(TASK)
     (folder / "rows.csv").write_text(as_csv(reviews()))
     words = ["train", "--method", "finetune", "--task", folder / "task.toml", "--train", folder / "rows.csv"]
-    return [*words, "--model", model, "--steps", steps, "--lr", 1e-3, "--save-interval", 1, "--log-interval", 1]
+    words += ["--model", model, "--steps", steps, "--lr", 1e-3]
+    return [*words, "--save-interval", save_interval, "--log-interval", 1]
 
 
 def result(run):
@@ -138,7 +139,7 @@ def check_full_disk(model, folder, disk, leave):
     shutil.rmtree(run / "checkpoints")  # which --overwrite would delete, and so make room
     size = next(run.glob("model-*/model.safetensors")).stat().st_size
     for room in (0, 5000, size - 5000, *([size + 16_000] if leave is filling_up else [])):
-        fail(room, *words, "--out", run, "--overwrite", "--seed", 1, "--save-interval", 99)
+        fail(room, *training(model, folder, steps=4, save_interval=99), "--out", run, "--overwrite", "--seed", 1)
         assert result(run) == expected
     for name in ("out.csv", "out.xlsx"):
         (disk / name).write_text("earlier")

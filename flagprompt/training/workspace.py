@@ -1,5 +1,6 @@
 """The run folder during a training: locked, shared by all ranks, and never silently replaced."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,16 +18,18 @@ from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
 from flagprompt.predictors.runs.save import locked
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.settings import UNKNOWN, differences
+from flagprompt.training.stopping import Stopped
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import log
 from flagprompt.utils.storage import scratch_name
 
 _SECONDS_TO_APPEAR = 5  # network file systems show a new file late
 _SECONDS_BETWEEN_TRIES = 0.25
-_SECONDS_TO_EXIT = 5
 _STEPS_THAT_SHOW_LIFE = 3  # a job that saves and stops changes the folder's time less often
 _MAY_CHANGE = ["micro_batch_size"]  # on resuming, as a smaller one is how a job that ran out of memory goes on
 _REPLACE = "use another folder, or replace it with --overwrite"
+
+_locks_kept: list[int] = []  # file descriptors
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ def wait_for_last_save(options: TrainingOptions) -> None:
 
     This comes before the ranks connect, because the old job still holds their port and their devices.
     """
+    while _locks_kept:  # this program caught its own stop, and goes on
+        os.close(_locks_kept.pop())
     if not options.resume or options.save_dir is None or not _is_locked(folder := Path(options.save_dir)):
         return
     log.info("waiting for the job that holds %s to stop", folder)
@@ -51,8 +56,6 @@ def wait_for_last_save(options: TrainingOptions) -> None:
         if len(times) > _STEPS_THAT_SHOW_LIFE or time.monotonic() > deadline:
             raise FlagpromptError(f"another job is writing to {folder}")
         time.sleep(_SECONDS_BETWEEN_TRIES)
-    if current_launch() is not None:
-        time.sleep(_SECONDS_TO_EXIT)
 
 
 def _is_locked(folder: Path) -> bool:
@@ -74,12 +77,28 @@ def open_workspace(ranks: Ranks, settings: dict[str, Any], options: TrainingOpti
         yield Workspace(None, None, Progress(settings=settings))
         return
     folder = Path(options.save_dir)
-    with ranks.main_holds(lambda: locked(folder)):
+    with ranks.main_holds(lambda: _locked_until_exit_if_stopped(folder)):
         _check_shared(ranks, folder)
         checkpoints = Checkpoints(folder, options.keep_checkpoints)
         ranks.on_main(checkpoints.sweep)
         start = ranks.on_main(lambda: _starting_point(folder, checkpoints, settings, options))
         yield Workspace(folder, checkpoints, start)
+
+
+@contextmanager
+def _locked_until_exit_if_stopped(folder: Path) -> Iterator[None]:
+    """Ranks take seconds to exit, and the job that waits for this folder can't have their port before then."""
+    try:
+        with locked(folder):
+            yield
+    except Stopped:
+        if current_launch() is not None:
+            import fcntl  # launched jobs run on Linux
+
+            with suppress(OSError):
+                _locks_kept.append(os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666))
+                fcntl.flock(_locks_kept[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        raise
 
 
 def _check_shared(ranks: Ranks, folder: Path) -> None:

@@ -99,7 +99,8 @@ def test_a_task_that_cannot_find_the_others_does_not_train_alone(cli, train, mon
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     monkeypatch.delenv("MASTER_ADDR", raising=False)
-    assert "set MASTER_ADDR" in cli(*train, "--steps", 1, fails=True).err
+    train[train.index("--steps") + 1] = 1
+    assert "set MASTER_ADDR" in cli(*train, fails=True).err
 
 
 def test_two_nodes_survive_a_killed_and_a_stalled_rank(tiny, write, tmp_path):

@@ -82,7 +82,7 @@ def test_a_killed_experiment_goes_on_to_the_unbroken_results(tiny, training, wri
 
 
 def test_ctrl_c_saves_a_checkpoint_and_stops(tiny, tmp_path):
-    words = [*crashing.training(tiny("bert"), tmp_path, steps=80), "--save-interval", 999, "--resume"]
+    words = [*crashing.training(tiny("bert"), tmp_path, steps=80, save_interval=999), "--resume"]
     job = command(*words, "--out", tmp_path / "run").wait_for("step 2/").signal(signal.SIGINT)
     assert job.wait() == 130
     assert job.output.endswith("--resume goes on from there\n")
@@ -101,9 +101,12 @@ def test_ctrl_c_while_predicting_leaves_no_file(tiny, training, write, tmp_path)
     assert list(out.parent.iterdir()) == []
 
 
-def test_a_second_job_is_turned_away_until_the_first_is_killed(training, tmp_path):
-    first = command(*training, "--steps", 10**6, "--out", tmp_path / "run").wait_for("step 2/")
+def test_a_second_job_is_turned_away_until_the_first_is_killed(tiny, training, tmp_path):
+    endless = [*crashing.training(tiny("bert"), tmp_path, steps=10**6), "--out", tmp_path / "run"]
+    first = command(*endless).wait_for("step 2/")
     try:
+        requeued = command(*endless, "--resume")
+        assert (requeued.wait(), requeued.output.count("error: another job is writing")) == (1, 1)
         second = command(*training, "--overwrite", "--out", tmp_path / "run")
         assert (second.wait(), second.output) == (1, f"error: another job is writing to {tmp_path / 'run'}\n")
         first.wait_for("step 5/")
