@@ -45,7 +45,7 @@ class Table:
 
         def rows() -> Iterator[Row]:
             for number, cells in lines():
-                if cells != header:  # files joined end to end repeat it
+                if cells != header or width == 1:  # files joined end to end repeat it
                     fits = width <= len(cells) and (len(cells) <= len(header) or is_blank(cells[len(header) :]))
                     fault = "" if fits else f"{unit} {number} has {len(cells)} of {width} fields"
                     yield Row(f"{unit} {number}", dict(zip(columns, cells, strict=False)), fault)

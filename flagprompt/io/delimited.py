@@ -9,7 +9,7 @@ from typing import Any
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.io.cells import Line, Table, is_blank
-from flagprompt.io.header import TOP_ROWS, Expected, Grid
+from flagprompt.io.header import TOP_ROWS, Expected, Grid, Header
 from flagprompt.io.text_files import TextFile
 from flagprompt.io.writing import is_own_output, without_apostrophes
 from flagprompt.options import SEPARATORS, FileOptions
@@ -33,16 +33,18 @@ _SAMPLE_LINES = 500
 
 def read_delimited(file: TextFile, suffix: str, expected: Expected, options: FileOptions) -> Table:
     top = list(islice(file.lines(), 20 * TOP_ROWS))
-    if not "".join(top).strip():
+    if not any(map(str.strip, top)):
         raise FlagpromptError("the file is empty")
     is_table = suffix in (".csv", ".tsv")
     if options.separator is not None:
         separator = SEPARATORS.get(options.separator, options.separator)
     else:
         separator = _find_separator(top, is_table, expected)
-    header = Grid(_top_rows(top, separator), expected).header(options.header_row)
-    is_plain = separator == _NONE and not is_table and not (header.known or options.header_row)
-    start, width = (1, 1) if is_plain else (header.line, len(header.names))
+    grid = Grid(_top_rows(top, separator), expected)
+    has_name = [each.line for each in grid.named()[:1]] == [min(grid.rows)]
+    is_plain = separator == _NONE and not (is_table or has_name or options.header_row)
+    header = Header(1, ["text"], is_in_file=False) if is_plain else grid.header(options.header_row)
+    start, width = header.line, len(header.names)
     is_spaced = f"{separator} " in top[start - 1] and (header.is_in_file or separator != "\t")
     dialect = {"delimiter": separator, "skipinitialspace": is_spaced}
     dialect |= _QUOTINGS["bare" if is_plain else _find_quoting(file, start, width, dialect, expected.quoting)]
@@ -51,19 +53,18 @@ def read_delimited(file: TextFile, suffix: str, expected: Expected, options: Fil
         found = _split(islice(file.lines(), start - 1, None), start, width, dialect)
         return without_apostrophes(found) if is_own_output(header.names) else found
 
-    if is_plain:
-        return Table.under(["text"], "plain text, a row a line", lines, "line")
     name = next((name for name, mark in SEPARATORS.items() if mark == separator), repr(separator))
+    format = "plain text, a row a line" if is_plain else f"{name}-separated text" if width > 1 else "one column of text"
     names = next(lines())[1] if header.is_in_file else header.names
-    return Table.under(names, f"{name}-separated text" if width > 1 else "one column of text", lines, "line")
+    return Table.under(names, format, lambda: islice(lines(), header.is_in_file, None), "line")
 
 
 def _top_rows(top: list[str], separator: str) -> list[Line]:
     """A row that doesn't parse is split as it stands, so that a stray quote can't hide the header."""
     rows: list[Line] = []
-    start = 0
+    start, quote = 0, "'" if sum(bool(re.fullmatch("'.*'\n", line)) for line in top[:20]) * 3 > len(top[:20]) else '"'
     while start < len(top) and len(rows) < TOP_ROWS:
-        reader = _csv.reader(islice(top, start, None), delimiter=separator, strict=True)
+        reader = _csv.reader(islice(top, start, None), delimiter=separator, quotechar=quote, strict=True)
         try:
             cells, length = next(reader), reader.line_num
         except _csv.Error:
@@ -81,9 +82,9 @@ def _find_separator(top: list[str], is_table: bool, expected: Expected) -> str:
     lone = Grid(_top_rows(top, _NONE), expected).named()
     named = {}
     for mark, grid in grids.items():
-        if header := grid.named():
+        for header in grid.named()[:1]:
             is_sure = mark in usual and (header.known > 1 or (is_table and not lone and header.line == min(grid.rows)))
-            if is_sure or _regularity(grid, header.line) >= 0.8:
+            if is_sure or _is_regular(grid, header.line, is_table):
                 named[mark] = (header.known, -header.line, len(header.names))
     if named:
         return max(named, key=named.__getitem__)
@@ -99,20 +100,20 @@ def _names_only(cells: list[str], expected: Expected) -> bool:
     return len(cells) > 1 and sum(map(expected.is_known_name, cells)) > 1
 
 
-def _regularity(grid: Grid, start: int) -> float:
-    """The share of the rows from `start` on that are as wide as that one, but perhaps for a missing label."""
-    width = len(grid.rows[start])
-    rows = [row for number, row in grid.rows.items() if number >= start]
+def _is_regular(grid: Grid, start: int, is_likely: bool) -> bool:
+    """Whether the rows from `start` on are as wide as that one, but perhaps for a missing label."""
+    width, (_, *rows) = len(grid.rows[start]), [row for number, row in grid.rows.items() if number >= start]
     is_labelled = width == grid.width and not grid.is_spaced and grid.is_typed(-1)
-    return sum(width - is_labelled <= len(row) <= width for row in rows) / len(rows)
+    fitting = sum(width - is_labelled <= len(row) <= width for row in rows)
+    is_most = fitting >= (0.5 if is_likely and not grid.is_spaced else 0.8) * len(rows)
+    return is_most and (fitting + 1) * 3 > len(grid.rows)
 
 
 def _is_table(grid: Grid, is_likely: bool) -> bool:
     """Prose has commas here and there, with a space after each, and no column of labels or numbers."""
     is_typed = any(map(grid.is_typed, [-1] if grid.is_spaced else range(grid.width)))
-    return (
-        bool(grid.full) and _regularity(grid, grid.full[0]) >= 0.8 and (is_typed or (is_likely and not grid.is_spaced))
-    )
+    is_shaped = is_typed or (is_likely and not grid.is_spaced)
+    return bool(grid.full) and is_shaped and _is_regular(grid, grid.full[0], is_likely)
 
 
 def _find_quoting(file: TextFile, start: int, width: int, dialect: dict[str, Any], declared: str | None) -> str:
@@ -141,13 +142,11 @@ def _likely_quotings(text: str, separator: str, width: int, declared: str | None
         likely = ["bare", "doubled"] if width > 1 else ["bare"]
     elif separator == "\t" and '""' not in text and any("\n" in cell for cell in quoted or ()):
         likely = ["bare", "doubled"]  # two bare quotes, lines apart, look like one cell
-    if (
-        declared is None
-        and "\\" in text
-        and "\\" not in (rest := re.sub(rf'\\[\\"\n{re.escape(separator)}]', "x", text))
-    ):
-        is_first = quoted is None and _writers_cells(rest, separator, '"') is not None
-        likely.insert(0 if is_first else len(likely), "backslash")
+    marks = "".join(SEPARATORS.values()) if width == 1 else separator
+    rest = re.sub(rf'\\[\\"\n{re.escape(marks)}]', "x", text)
+    if declared is None and rest != text and "\\" not in rest and _writers_cells(rest, separator, '"') is not None:
+        is_sure = quoted is None or (width == 1 and any(f"\\{mark}" in text and mark not in rest for mark in marks))
+        likely.insert(0 if is_sure else len(likely), "backslash")
     if declared is None and _writers_cells(text, separator, "'"):
         likely.insert(0 if text.startswith(("'", f"{separator}'")) else len(likely), "single")
     return likely

@@ -35,9 +35,9 @@ class Grid:
     def __init__(self, lines: Sequence[Line], expected: Expected) -> None:
         self.expected = expected
         self.rows = {number: [as_text(cell).strip() for cell in cells] for number, cells in lines}
-        self._distinct = set(map(tuple, self.rows.values()))  # a repeated row is no new evidence
-        self._counts = Counter(cell for row in self._distinct for cell in enumerate(row) if cell[1])
         self.wide = [number for number, row in self.rows.items() if _filled(row) > 1]
+        self._distinct = {tuple(self.rows[number]) for number in self.wide or self.rows}  # a copy is no new evidence
+        self._counts = Counter(cell for row in self._distinct for cell in enumerate(row) if cell[1])
         widths = Counter(len(self.rows[number]) for number in self.wide)
         self.width = max(widths, key=lambda width: (widths[width], width), default=1)
         fitting = {number: row for number in self.wide or self.rows if len(row := self.rows[number]) == self.width}
@@ -58,12 +58,13 @@ class Grid:
             if given_row not in self.rows:
                 raise FlagpromptError(f"--header-row is {given_row}, and no row starts there")
             return Header(given_row, self.rows[given_row], self._known(given_row))
-        if named := self.named():
-            return named
+        if found := self.named():
+            return _only(found)
         first, has_layout = (self.full or list(self.rows))[0], len(self.expected.layout) == self.width
         is_header = False if has_layout else self._heads(first)
-        if is_header:
-            return Header(first, self.rows[first])
+        later = [number for number in self.full[1:4] if self.wide and not has_layout and self._heads(number)]
+        if is_header or later:
+            return _only([Header(number, self.rows[number]) for number in [first, *later]])
         above = [n for n, row in self.rows.items() if n < first and (len(row) == self.width or not has_layout)]
         if is_header is None or above:
             raise FlagpromptError(
@@ -72,41 +73,57 @@ class Grid:
             )
         return self._made_up(first)
 
-    def named(self) -> Header | None:
-        """The row with the most known names, of those that could be the header."""
-        found = [
-            Header(number, self.rows[number], known)
-            for number in self.wide or list(self.rows)[:5]
-            if (known := self._known(number)) and self._could_head(number, known)
-        ]
-        return max(found, key=lambda one: (one.known, one.line in self.full, self._is_names(one.names)), default=None)
+    def named(self) -> list[Header]:
+        """Of the rows that could be the header, those with the most known names and then the best shape."""
+        numbers = [number for number in self.wide or list(self.rows)[:5] if self._known(number)]
+        ranks = {number: self._rank(number) for number in numbers if self._could_head(number)}
+        best = {tuple(self.rows[number]): number for number in reversed(ranks) if ranks[number] == max(ranks.values())}
+        return [Header(number, self.rows[number], ranks[number][0]) for number in sorted(best.values())]
 
     def is_typed(self, index: int) -> bool:
         """Whether a column holds labels or numbers, as prose that is cut at its commas would not."""
         rows = dict.fromkeys(tuple(self.rows[number]) for number in self.full[1:])
         cells = [row[index] for row in rows if row[index]]
-        return len(cells) > 1 and (repeats(cells) or all(map(_is_number, cells)))
+        return len(cells) > 1 and (repeats(cells) or sum(map(_is_number, cells)) > 0.7 * len(cells))
 
-    def _could_head(self, number: int, known: int) -> bool:
-        if not self.full or number == self.full[0]:
-            return True
-        if number < self.full[0]:
-            return known > 1 or not self._heads(self.full[0])
-        is_among_rows = any(self._recurs(self.rows[other]) for other in self.full if other <= number)
-        return self._is_names(self.rows[number]) and (known > 1 or not is_among_rows)
+    def _rank(self, number: int) -> tuple[int, ...]:
+        row, known = self.rows[number], self._known(number)
+        if not self.wide:
+            return known, row[0].casefold() == "text"
+        is_all_known = known == len(row) - row.count("")
+        shape = (True, -number) if is_all_known else (False, self._is_names(row), bool(self._heads(number)))
+        return known, number in self.full, *shape
+
+    def _could_head(self, number: int) -> bool:
+        above = [other for other in self.full if other < number]
+        if not above:
+            return self._known(number) > 1 or number in self.full or not (self.full and self._heads(self.full[0]))
+        if not self.wide:  # a title may be a sentence, but not one that stands under a header
+            return not any(map(self._known, above)) or all(_is_name(self.rows[other][0]) for other in above)
+        is_among_rows = any(self._recurs(self.rows[other]) for other in [*above, number]) and not self._heads(number)
+        return self._is_names(self.rows[number]) and (self._known(number) > 1 or not is_among_rows)
 
     def _heads(self, number: int) -> bool | None:
         """Whether a row differs from those below it as a header does. None if that can't be told."""
-        row, below = self.rows[number], [self.rows[other] for other in self.full if other > number]
+        row = self.rows[number]
+        below = [self.rows[other] for other in self.full if other > number and self.rows[other] != row]
         if self.width > 1 and [name for name in row if name] == [str(n) for n in range(len(row) - (not row[0]))]:
             return True  # pandas numbers the columns that have no names
-        if not below or self._recurs(row):
+        if not below or len(row) != self.width or self._recurs(row):
             return False
         columns = [(name, [*filter(None, cells)]) for name, *cells in zip(row, *below, strict=True) if name]
         prose = [(name, cells) for name, cells in columns if sum(map(_is_name, cells)) * 2 < len(cells)]
         if self.width == 1:
-            return bool(prose and re.fullmatch(r"\w+", row[0])) and word_count(row[0]) == 1
-        numbers = {_is_number(name) for name, cells in columns if cells and all(map(_is_number, cells))}
+            questions = sum(other[0].endswith("?") for other in below)
+            is_question = row[0].endswith(("?", ":")) and questions < 0.8 * len(below)
+            is_word = re.fullmatch(r"\w+", row[0]) and word_count(row[0]) == 1 and word_count(below[0][0]) > 3 and prose
+            has_prose = not all(_is_name(other[0]) for other in below)
+            return has_prose and (is_question or _is_name(row[0]) or _is_number(row[0])) and (bool(is_word) or None)
+        numbers = {
+            _is_number(name)
+            for name, *cells in zip(row, *below, strict=True)
+            if cells[0] and (name or not row[0]) and all(map(_is_number, filter(None, cells)))
+        }
         if len(numbers) == 1:
             return not numbers.pop()
         is_over_labels = any(cells and 1 not in Counter(cells).values() for _, cells in columns)
@@ -121,16 +138,27 @@ class Grid:
         return Header(line, layout if len(layout) == self.width else numbered_names(self.width), is_in_file=False)
 
     def _known(self, number: int) -> int:
-        """A label such as `question` is no name, and shows that by coming again in its column."""
-        return sum(
-            self._counts[cell] == 1 and self.expected.is_known_name(cell[1]) for cell in enumerate(self.rows[number])
+        return sum(self._is_known(*cell) for cell in enumerate(self.rows[number]))
+
+    def _is_known(self, index: int, cell: str) -> bool:
+        """A label such as `question` is no name, and shows that by coming again in a column of labels."""
+        return self.expected.is_known_name(cell) and not (
+            self._counts[index, cell] > 1
+            and repeats([row[index] for row in self._distinct if row[index:] and row[index]])
         )
 
     def _recurs(self, row: list[str]) -> bool:
-        return any(self._counts[cell] > 1 for cell in enumerate(row))
+        return any(self._counts[cell] > 1 and not self._is_known(*cell) for cell in enumerate(row))
 
     def _is_names(self, row: list[str]) -> bool:
         return all(_is_name(cell) or self.expected.is_known_name(cell) for cell in row if cell)
+
+
+def _only(found: list[Header]) -> Header:
+    if len(found) > 1:
+        first, second = (header.line for header in found[:2])
+        raise FlagpromptError(f"the header could be row {first} or row {second}; give its number as --header-row")
+    return found[0]
 
 
 def _filled(row: Sequence[str]) -> int:
