@@ -12,7 +12,7 @@ from flagprompt import __version__
 from flagprompt.cli import evaluate, experiment, export, predict, search, show, tasks, train
 from flagprompt.cli.flags import StrictCommand, with_option_groups
 from flagprompt.errors import FlagpromptError
-from flagprompt.utils.launch import current_launch, is_main_rank
+from flagprompt.utils.launch import current_launch, is_main_rank, joining
 
 # Plain help text: loading rich would double the time that --help takes.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(100_000)  # at the usual 700, collecting takes a sixth of the time that torch takes to import
     launch = current_launch()
     try:
-        with redirect_stdout(sys.stdout if is_main_rank() else io.StringIO()):
+        with joining(), redirect_stdout(sys.stdout if is_main_rank() else io.StringIO()):
             app(arguments, prog_name="flagprompt")
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted. Python would complain again when it flushes on exit.

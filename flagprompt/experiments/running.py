@@ -106,6 +106,8 @@ def _run(cell: Cell, folder: ExperimentFolder, ranks: Ranks, keep_weights: bool,
         more = {"save_dir": run, "resume": "resume" in cell.uses.takes, "overwrite": True}
     if tensorboard and "tensorboard" in cell.uses.takes:
         more["tensorboard"] = folder.path / "tensorboard" / re.sub(r"[^\w.+-]+", "-", f"{_title(cell)} {cell.key[:6]}")
+    if cell.method == "zero-shot" and not cell.uses.train:
+        more["seed"] = None  # it has drawn the rows, and is of no more use
     try:
         given: dict[str, Any] = cell.groups(**more) | {"dev": splits.dev, "unlabeled": splits.unlabeled}
         predictor = fit(splits.task, splits.train, method=cell.method, model=cell.model, **given)

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.fastpaths.onednn import has_onednn
 from flagprompt.options import ScoringOptions
-from flagprompt.utils.launch import check_launch, current_launch
+from flagprompt.utils.launch import alone_unless_asked, check_launch, current_launch
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 
@@ -23,11 +23,12 @@ class Hardware:
 
     @classmethod
     def choose(cls, options: ScoringOptions) -> Self:
-        check_launch(options.model_parallel_size or 1, options.deepspeed_config is not None)
-        device = _find_device(options.device)
+        with alone_unless_asked(options):
+            check_launch(options.model_parallel_size or 1, options.deepspeed_config is not None)
+            device, is_rank = _find_device(options.device), current_launch() is not None
         if options.precision == "fp16" and device.type == "cpu":
             raise FlagpromptError("fp16 needs a GPU; on a CPU, set the precision option to fp32 or bf16")
-        if options.precision == "int8" and (not has_onednn(device) or current_launch() is not None):
+        if options.precision == "int8" and (not has_onednn(device) or is_rank):
             raise FlagpromptError("int8 runs in one process, on an x86 CPU; set the device to cpu, or use bf16")
         if options.precision != "auto":
             return cls(device, options.precision)

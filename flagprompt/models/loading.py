@@ -91,7 +91,10 @@ def check_none_missing(missing: list[str]) -> None:
 
 def save_network(network: Any, folder: Path) -> None:
     # No network here is wrapped. To check, transformers would import DeepSpeed, which prints to standard output.
-    with quietly(), patch("transformers.modeling_utils.unwrap_model", lambda model, *_, **__: model):
+    unwrapped = patch("transformers.modeling_utils.unwrap_model", lambda model, *_, **__: model)
+    # In a host program's process group, it would write nothing except on rank 0.
+    on_any_rank = patch.object(type(network), "should_save_on_this_rank", lambda *_: True, create=True)
+    with quietly(), unwrapped, on_any_rank:
         network.save_pretrained(folder)
 
 

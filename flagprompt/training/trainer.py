@@ -76,8 +76,7 @@ class Trainer:
             self.options = replace(settled, model_parallel_size=settled.model_parallel_size or 1)
         if self.options.precision == "int8":
             raise FlagpromptError("int8 is for scoring; train in another precision, and then predict in int8")
-        with alone_unless_asked(self.options):
-            self._hardware = Hardware.choose(self.options)
+        self._hardware = Hardware.choose(self.options)
         if self.options.tensorboard is not None:
             require("tensorboard", "tensorboard")
         if self.options.save_dir is None and self._config is not None:

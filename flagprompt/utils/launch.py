@@ -68,7 +68,7 @@ def alone_unless_asked(options: ScoringOptions) -> AbstractContextManager[None]:
     launch = current_launch()
     if launch is None and options.rank_timeout != ScoringOptions.rank_timeout:
         raise FlagpromptError("rank_timeout needs a launcher, as one process has no other ranks to wait for")
-    has_joined = launch is not None and launch.size > 1 and (_takes_part.get() or _is_command())
+    has_joined = launch is not None and launch.size > 1 and _takes_part.get()
     return joining() if has_joined or options.asks_for_ranks else alone()
 
 
@@ -90,10 +90,6 @@ def has_failed() -> bool:
     return bool(_failures) or hasattr(sys, "last_value")
 
 
-def _is_command() -> bool:
-    return Path(sys.argv[0]).name == "flagprompt" or Path(sys.argv[0]).match("flagprompt/__main__.py")
-
-
 def check_launch(model_parallel_size: int, has_config: bool) -> None:
     launch = current_launch()
     if launch is None and model_parallel_size == 1 and not has_config:
@@ -101,7 +97,8 @@ def check_launch(model_parallel_size: int, has_config: bool) -> None:
     if launch is not None and launch.size % model_parallel_size == 0:
         return
     program, *arguments = (word for word in sys.argv if not word.startswith("--local_rank"))
-    target = ["--module", "flagprompt"] if _is_command() else [program]
+    is_command = Path(program).name == "flagprompt" or Path(program).match("flagprompt/__main__.py")
+    target = ["--module", "flagprompt"] if is_command else [program]
     words = ["deepspeed", "--num_gpus", str(model_parallel_size), *target]
     if launch is not None:
         cause = f"model_parallel_size {model_parallel_size} doesn't divide the number of ranks, {launch.size}"

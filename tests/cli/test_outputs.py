@@ -115,9 +115,11 @@ def test_a_file_that_appears_while_predicting_is_kept(cli, write, tmp_path, monk
 
 
 def test_train_and_predict_both_finish_in_one_folder(cli, tmp_path, monkeypatch):
+    out = ["--out", "both", "--overwrite"]  # it trains during each of the two predictions
+
     def train():
         with pytest.raises(SystemExit, match="0"):
-            main(["train", "--train", "rows.csv", "--model", "model", "--method", "zero-shot", "--out", "both"])
+            main(["train", "--train", "rows.csv", "--model", "model", "--method", "zero-shot", *out])
 
     meanwhile(monkeypatch, train)
     cli("predict", "--run", "run", "--data", "new.csv", "--out", "both/out.csv")

@@ -285,12 +285,12 @@ def test_errors_come_early(cli, write, tmp_path, monkeypatch, no_weights, comman
     assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]
 
 
-def test_a_launcher_is_refused(monkeypatch, no_weights):
+def test_the_command_refuses_a_launcher(cli, write, tmp_path, monkeypatch, no_weights):
     for name in ("RANK", "LOCAL_RANK"):
         monkeypatch.setenv(name, "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(FlagpromptError, match="a launcher; try --method finetune"):
-        fit(TASK, topical(9))
+    words = ["train", "--train", write("rows.csv", as_csv(topical(9))), "--out", tmp_path / "run"]
+    assert "a launcher; try --method finetune" in cli(*words, fails=True).err
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls"])

@@ -31,7 +31,7 @@ def test_the_global_random_generators_stay_as_they_were(tiny, tmp_path):
     assert draws_after(work) == draws_after(lambda: None)
 
 
-@pytest.mark.parametrize("has_group", [False])
+@pytest.mark.parametrize("has_group", [False, True])
 def test_calls_on_one_rank_of_a_hosts_job_work_alone(tiny, tiny_defaults, tmp_path, monkeypatch, has_group):
     texts, labels = [row.fields["text"] for row in reviews()], [row.label for row in reviews()]
 

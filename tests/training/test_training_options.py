@@ -66,6 +66,7 @@ def test_numpys_values_are_options_too():
         ("pet", {"options": TrainingOptions(best_metric="loss"), "unlabeled": reviews()}, "best_metric needs dev"),
         ("zero-shot", {"options": TrainingOptions(rank_timeout=9)}, "rank_timeout needs a launcher"),
         ("zero-shot", {"prompt": PromptOptions(calibrate=False), "unlabeled": reviews()}, "only to calibrate"),
+        ("zero-shot", {"options": TrainingOptions(seed=3)}, "no use for --seed"),
         ("finetune", {"prompt": TrainingOptions()}, "expected PromptOptions"),
     ],
 )

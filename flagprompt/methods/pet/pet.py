@@ -22,7 +22,7 @@ from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.training import Trainer
 from flagprompt.training.schedule import Schedule
-from flagprompt.training.settings import digest
+from flagprompt.training.settings import as_format_1, digest
 from flagprompt.training.trainer import EarlierStages
 from flagprompt.training.workspace import open_workspace
 from flagprompt.utils.reporting import log
@@ -60,10 +60,12 @@ def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores
             log.info("%s holds this run, finished", workspace.folder)
             return load_run(str(workspace.folder), job.options.for_scoring())
         stages = workspace.folder and workspace.folder / "checkpoints" / "teachers"
+        own, in_format_1 = digest(recipe), digest(as_format_1(recipe))
         if stages is not None:
-            ranks.on_main(lambda: _settle_earlier_teachers(stages, digest(recipe), job.options))
+            own = in_format_1 if ranks.on_main((stages / in_format_1).exists) else own
+            ranks.on_main(lambda: _settle_earlier_teachers(stages, own, job.options))
         repeated = [pvp for pvp in pvps for _ in range(settings.repetitions)]
-        lessons = teach(Teachers(job, labelled, unlabeled, repeated, stages and stages / digest(recipe)))
+        lessons = teach(Teachers(job, labelled, unlabeled, repeated, stages and stages / own))
 
     log.info("distilling them into one model")
     soft = softly_labelled(task, unlabeled, merged(lessons), settings.temperature)
