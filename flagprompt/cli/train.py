@@ -46,6 +46,8 @@ def train(
             "zero-shot draws no rows without --demonstrations",
         )
     sample = [] if shots is None else sample_shots(task, rows, shots, options.seed)
+    if sample:  # some methods learn from the rows with no label too
+        sample += [row for row in rows if row.label is None]
     dev_rows = None if dev is None else task.read(dev, files, strict=True)
     unlabeled_rows = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
 
