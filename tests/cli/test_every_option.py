@@ -26,6 +26,7 @@ import typer
 from flagprompt import ScoringOptions, load_run
 from flagprompt.cli import app, main
 from flagprompt.methods.catalog import METHODS
+from flagprompt.training.engine import Engine
 from samples import TASK, reviews
 
 COMMANDS = typer.main.get_command(app).commands
@@ -176,7 +177,7 @@ TRIALS = {
     "--seed": Trial("1", given="--shots 3"),
     "--log-interval": Trial("1", given="--steps 3", shows_in="log"),
     "--eval-interval": Trial("2", against="--eval-interval 1", needs="--dev dev.csv", shows_in="passes"),
-    "--best-metric": Trial("last", against="--best-metric loss", needs="--dev dev.csv", given="--steps 8 --lr 0.05"),
+    "--best-metric": Trial("last", against="--best-metric loss", needs="--dev dev.csv", shows_in="kept"),
     "--save-interval": Trial("1", shows_in="files"),
     "--keep-checkpoints": Trial("1", given="--save-interval 1 --steps 3", shows_in="files"),
     "--tensorboard": Trial("out/board", shows_in="files"),
@@ -252,6 +253,7 @@ class Outcome(NamedTuple):
     results: object = None  # standard output, and what is written
     files: object = None  # the names of what is written
     passes: object = None  # the shape and precision of each batch, each time that it goes through a layer
+    kept: object = None  # how often the weights were set aside as the best so far
     log: object = None  # its words, less any figures
 
 
@@ -269,11 +271,15 @@ def observe(words, before=None, edits=""):
         run(before)
     if edits:
         Path(edits).write_text("notes")
-    passes, log = [], logging.StreamHandler(io.StringIO())
+    passes, kept, log = [], [], logging.StreamHandler(io.StringIO())
 
     def watch(layer, inputs):
         if isinstance(layer, torch.nn.LayerNorm | torch.nn.Embedding):
             passes.append((inputs[0].shape, torch.is_autocast_enabled("cpu")))
+
+    def remember_best(engine, remember=Engine.remember_best):
+        kept.append(True)
+        remember(engine)
 
     def run_graph(session, names, inputs, run=onnxruntime.InferenceSession.run):
         passes.append(inputs["input_ids"].shape)
@@ -281,6 +287,7 @@ def observe(words, before=None, edits=""):
 
     with pytest.MonkeyPatch.context() as patch, torch.nn.modules.module.register_module_forward_pre_hook(watch):
         patch.setattr(onnxruntime.InferenceSession, "run", run_graph)
+        patch.setattr(Engine, "remember_best", remember_best)
         patch.setattr(logging.getLogger("flagprompt"), "handlers", [log])
         error, printed = run(words)
     if error is not None:
@@ -291,7 +298,7 @@ def observe(words, before=None, edits=""):
         predictor = load_run("out/run", ScoringOptions(precision="fp32"))
         written += predictor.predict([dict.fromkeys(predictor.task.fields, "the film was very very good and the cat")])
     names = sorted(re.sub(r"[0-9a-f]{12,}|tfevents.*", "", str(path)) for path in files)
-    return Outcome(None, (printed, written), names, passes, re.findall(r"[a-z]+", log.stream.getvalue()))
+    return Outcome(None, (printed, written), names, passes, len(kept), re.findall(r"[a-z]+", log.stream.getvalue()))
 
 
 def run(words):
