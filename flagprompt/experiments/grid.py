@@ -12,7 +12,7 @@ from flagprompt.errors import FlagpromptError, located
 from flagprompt.experiments.definition import Experiment, MethodEntry, TaskEntry
 from flagprompt.experiments.identities import autos_models, code_of, hardware_of, own_code, weights_of
 from flagprompt.experiments.splits import Splits, TaskData
-from flagprompt.experiments.uses import Uses, check_all_used, uses_of
+from flagprompt.experiments.uses import Uses, check_all_used, for_auto, uses_of
 from flagprompt.methods import Method
 from flagprompt.options import DEFAULT_MODEL, AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.parallel.config import Config
@@ -67,6 +67,8 @@ class Grid:
             with located(f"{data.name}, {method.name}"):
                 task, cells = data.task(self._experiment.seeds[0]), []
                 uses = uses_of(self._experiment, entry, task, method, method.method in self._own_methods)
+                if method.method == "auto" and "auto" not in self._own_methods:
+                    uses = for_auto(uses, task, model and self._model_path(model))
                 for shots, seed in self._samples(entry, data, uses):
                     splits = splits_for(shots, seed)
                     splits = splits if uses.unlabeled else replace(splits, unlabeled=[])

@@ -14,6 +14,7 @@ from msgspec import structs
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.experiments.definition import Experiment, TaskEntry
+from flagprompt.io.tables import options_for
 from flagprompt.options import FileOptions
 from flagprompt.tasks import Example, Task, compute_metrics, load_task, sample_shots
 from flagprompt.tasks.data.hub_data import hub_split
@@ -105,7 +106,10 @@ class TaskData:
 
     def _read_file(self, task: Path | str, path: Path, role: str) -> list[Example]:
         rows = self._load_task(task).read(
-            path, self._files, strict=role == "evaluation", with_labels=role != "unlabeled"
+            path,
+            options_for(path, self._files, *self.paths),
+            strict=role == "evaluation",
+            with_labels=role != "unlabeled",
         )
         if not rows:
             raise FlagpromptError(f"{path} has no rows")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.experiments.definition import Experiment, MethodEntry, TaskEntry
+from flagprompt.methods.auto.rows import takes_unlabeled
 from flagprompt.methods.catalog import Traits, check_options, traits_of
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.tasks import Task
@@ -66,6 +67,18 @@ def uses_of(experiment: Experiment, entry: TaskEntry, task: Task, method: Method
         "dev_from_train": draws_dev and "best_metric" in takes,
     }
     return Uses(options, takes.union(name for name in is_used if is_used[name]), traits.patterns, train, unlabeled)
+
+
+def for_auto(uses: Uses, task: Task, model: str | None) -> Uses:
+    """What auto has a use for also depends on its models."""
+    auto = AutoOptions.picked(uses.options)
+    has_words = (
+        task.kind in ("single-label", "multi-label") and not auto.fast and bool(model or not auto.embedding_model)
+    )
+    idle = set() if has_words else {"calibrate"}
+    idle |= set() if takes_unlabeled(task, model, auto) else {"unlabeled", "most_unlabeled_rows"}
+    options = {name: value for name, value in uses.options.items() if name not in idle}
+    return uses._replace(options=options, takes=uses.takes - idle, unlabeled=uses.unlabeled and "unlabeled" not in idle)
 
 
 def check_all_used(owner: Experiment | TaskEntry, uses: Iterable[Uses]) -> None:

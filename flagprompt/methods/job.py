@@ -22,7 +22,7 @@ from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.training import Objective, Trainer
 from flagprompt.training.dev_set import DevSet
-from flagprompt.training.settings import FORMAT, describe_rows, digest, plain
+from flagprompt.training.settings import FORMAT, describe_rows, plain
 from flagprompt.training.workspace import open_workspace
 from flagprompt.utils.reporting import log
 
@@ -79,7 +79,7 @@ class Job:
         settled = replace(self.options, **config.as_options(self.options) | self.options.changed())
         given |= settled.changed() | {"scheduler": config.scheduler(settled)}
         options = {name: value for name, value in given.items() if name not in _NOT_IN_A_RECIPE and value is not None}
-        own = {"method": method, "model": [model.identity for model in models], "task": digest(self.task)}
+        own = {"method": method, "model": [model.identity for model in models], "task": task_digest(self.task)}
         own["model_files"] = [model.checksum for model in models]
         return plain(own | options | describe_rows(data))
 

@@ -21,9 +21,7 @@ def rows_to_label(
         raise FlagpromptError("a regression run gives no probabilities by which to rank rows")
     examples = (as_example(predictor.task, item) for item in inputs)
     fresh = (row for row in examples if row.label is None and not predictor.was_trained_on(row))
-    pool = {
-        row.folded_digest(): row for row in sample_rows(fresh, sample, seed) if any(map(str.strip, row.fields.values()))
-    }
+    pool = {row.folded_digest(): row for row in sample_rows(fresh, sample, seed) if not row.is_blank}
     if not pool:
         raise FlagpromptError("every row has a label already, or was trained on")
     seen: Counter[Hashable] = Counter()

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -71,15 +71,21 @@ class Example:
 
     def digest(self) -> int:
         """A 64-bit hash of the input as the model reads it."""
-        return self._hash(str.strip)
+        return _hash({name: text.strip() for name, text in self.fields.items()}, self.choices)
 
     def folded_digest(self) -> int:
         """A hash that rows share if they differ only in case or spacing. A run knows its training rows by it."""
-        return self._hash(lambda text: "".join(unicodedata.normalize("NFKC", text).casefold().split()))
+        fields = {name: _folded(text) for name, text in self.fields.items()}
+        return _hash(fields, [_folded(choice.text) for choice in self.choices])
 
-    def _hash(self, normalize: Callable[[str], str]) -> int:
-        content = [sorted((name, normalize(text)) for name, text in self.fields.items()), self.choices]
-        return int.from_bytes(blake2b(json.dumps(content).encode(), digest_size=8).digest(), signed=True)
+
+def _folded(text: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _hash(fields: Mapping[str, str], choices: Sequence[Any]) -> int:
+    content = json.dumps([sorted(fields.items()), choices]).encode()
+    return int.from_bytes(blake2b(content, digest_size=8).digest(), signed=True)
 
 
 class Dataset(list[Example]):

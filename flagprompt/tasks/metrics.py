@@ -79,9 +79,10 @@ def _correlation(name: str) -> Callable[[_Predicted, _Examples, _Labels], float]
 def _set_f1(average: str) -> Callable[[_Predicted, _Examples, _Labels], float]:
     def f1(predicted: _Predicted, examples: _Examples, labels: _Labels) -> float:
         from sklearn.metrics import f1_score
+        from sklearn.preprocessing import MultiLabelBinarizer
 
-        truth = [[label in example.right_labels for label in labels] for example in examples]
-        guesses = [[label in (guess or ()) for label in labels] for guess in predicted]
+        as_matrix = MultiLabelBinarizer(classes=labels, sparse_output=True).fit_transform
+        truth, guesses = as_matrix(row.right_labels for row in examples), as_matrix(guess or () for guess in predicted)
         return f1_score(truth, guesses, average=average, zero_division=0)
 
     return f1

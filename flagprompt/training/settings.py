@@ -9,7 +9,7 @@ import msgspec
 
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.options import TrainingOptions
-from flagprompt.tasks import Example, Metric
+from flagprompt.tasks import Example, Metric, Task
 from flagprompt.training.engine import ModelWithLoss
 from flagprompt.training.objectives import Objective
 from flagprompt.training.schedule import Schedule
@@ -42,7 +42,7 @@ def describe(
         "model_files": model.checksum,
         "frozen_parameters": digest(frozen) if frozen else None,
         "input": [strategy.name, "instruction" if strategy.tokenizer.form.instruction else "cloze"],
-        "task": digest(strategy.task),
+        "task": task_digest(strategy.task),
         "pvp": strategy.pvp,
         "max_length": strategy.max_length,
         **_describe_objective(with_loss.objective),
@@ -67,6 +67,11 @@ def _describe_objective(objective: Objective) -> dict[str, Any]:
     # Its parameters may start at random. The code and the arguments that made them count instead.
     known_as = identity(objective, by_shape=[each for each in objective.parameters() if each.requires_grad])
     return {"objective": f"{type(objective).__name__} {known_as}" if known_as else UNKNOWN}
+
+
+def task_digest(task: Task) -> str:
+    """How its files are quoted shows in the rows, so that is left out."""
+    return digest(msgspec.structs.replace(task, quoting=None))
 
 
 def rows_digest(rows: Sequence[Example]) -> str:

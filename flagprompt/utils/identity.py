@@ -21,6 +21,11 @@ _BOOKKEEPING = frozenset(
     __firstlineno__ __loader__ __module__ __orig_bases__ __parameters__ __path__ __slotnames__ __spec__
     __warningregistry__ __weakref__ _abc_impl""".split()  # noqa: SIM905
 )
+# The usual ways to read a file or the environment.
+_READERS = frozenset(
+    """open read_text read_bytes load loadtxt load_file load_dataset read_csv read_json read_parquet read_excel
+    read_labelled load_task load_run read environ getenv""".split()  # noqa: SIM905
+)
 
 
 def identity(value: Any, *, by_shape: Collection[Any] = ()) -> str | None:
@@ -28,7 +33,7 @@ def identity(value: Any, *, by_shape: Collection[Any] = ()) -> str | None:
 
     It covers bytecode, defaults, closures, the globals that the code names, attributes, and the elements of arrays and
     tensors, to any depth. It is the same in every process, and doesn't change with comments or line numbers. Installed
-    libraries count by name and version. What the code reads from files or the environment as it runs is not covered.
+    libraries count by name and version. Code that reads a file or the environment as it runs gets None.
 
     Args:
         value: Any function, class or object.
@@ -103,6 +108,12 @@ def _named(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Any]:
     """The globals that the code loads, and the modules that it imports."""
     instructions = list(dis.get_instructions(code))
     for position, instruction in enumerate(instructions):
+        if (
+            instruction.opname.startswith("LOAD_")
+            and instruction.opname != "LOAD_CONST"
+            and instruction.argval in _READERS
+        ):
+            raise LookupError("what the code reads as it runs can't be known beforehand")
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield scope.get(instruction.argval)
         elif instruction.opname == "IMPORT_NAME":

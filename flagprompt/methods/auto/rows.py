@@ -21,18 +21,14 @@ _FEWEST_TO_SELF_TRAIN, _MOST_TO_SELF_TRAIN = 50, 1000
 _MOST_CHARACTERS, _MOST_CHARACTERS_A_ROW = 100_000, 2000
 
 
-def has_text(row: Example) -> bool:
-    return bool(row.choices) or any(text.strip() for text in row.fields.values())
-
-
 def labelled_rows(job: Job) -> list[Example]:
     """The distinct labelled rows that have text. The first few hundred are a stratified sample of them."""
     task, given, source = job.task, job.train, getattr(job.train, "source", "the training set")
-    if blank := sum(row.label is not None and not has_text(row) for row in given):
+    if blank := sum(row.label is not None and row.is_blank for row in given):
         if blank == sum(row.label is not None for row in given):
             raise FlagpromptError(f"no labelled row of {source} has any text; name its column with --text-column")
         log.warning("left out %s with no text", counted(blank, "labelled row"))
-        given = Dataset(filter(has_text, given), f"{source} that has text", "", ())
+        given = Dataset((row for row in given if not row.is_blank), f"{source} that has text", "", ())
     rows = _distinct(task, training_rows(task, given, is_rest_used=task.kind != "choice"), job.options.seed)
     if task.kind != "choice" and len({row.folded_digest() for row in rows}) == 1:
         raise FlagpromptError(f"every labelled row of {source} has the same text; name its column with --text-column")
@@ -46,7 +42,7 @@ def unlabeled_rows(job: Job, labelled: Sequence[Example]) -> list[Example]:
     """
     known = {row.folded_digest() for row in labelled}
     given = [*(row for row in job.train if row.label is None), *job.unlabeled]
-    distinct = {row.folded_digest(): row for row in sorted(filter(has_text, given), key=Example.digest)}
+    distinct = {row.folded_digest(): row for row in sorted(given, key=Example.digest) if not row.is_blank}
     rows = sample_rows((distinct[key] for key in distinct.keys() - known), _UNLABELED_SAMPLE, job.options.seed)
     if job.unlabeled and not rows:
         raise FlagpromptError("every row of --unlabeled is blank or repeats a labelled row; leave it out")
