@@ -22,7 +22,7 @@ from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.training import Objective, Trainer
 from flagprompt.training.dev_set import DevSet
-from flagprompt.training.settings import FORMAT, describe_rows, plain
+from flagprompt.training.settings import FORMAT, describe_rows, plain, task_digest
 from flagprompt.training.workspace import open_workspace
 from flagprompt.utils.reporting import log
 

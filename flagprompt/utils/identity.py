@@ -108,11 +108,9 @@ def _named(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Any]:
     """The globals that the code loads, and the modules that it imports."""
     instructions = list(dis.get_instructions(code))
     for position, instruction in enumerate(instructions):
-        if (
-            instruction.opname.startswith("LOAD_")
-            and instruction.opname != "LOAD_CONST"
-            and instruction.argval in _READERS
-        ):
+        is_name = instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD")
+        # What a constructor reads is in the object's state.
+        if is_name and instruction.argval in _READERS and code.co_name != "__init__":
             raise LookupError("what the code reads as it runs can't be known beforehand")
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield scope.get(instruction.argval)

@@ -166,7 +166,7 @@ def test_tuples_and_frames_of_zeros_and_ones(given):
     vectors, expected = [(1, 0), (0, 1), (1, 1)] * 4, [(0,), (1,), (0, 1)] * 4
     assert given(TEXTS, vectors)[2] == expected
     frame = pandas.DataFrame([*vectors[:-1], (np.nan, np.nan)], columns=["wet", "late"])
-    assert given(TEXTS, frame)[::2] == (("wet", "late"), [*[("wet",), ("late",), ("wet", "late")] * 4][:-1] + [None])
+    assert given(TEXTS, frame)[::2] == (("wet", "late"), [*([("wet",), ("late",), ("wet", "late")] * 4)[:-1], None])
 
 
 def test_a_programs_values_are_checked_as_a_task_files_are(tiny, tmp_path):

@@ -115,3 +115,11 @@ def test_tensors_can_count_by_shape():
     shapes = [identity(layer, by_shape=list(layer.parameters())) for layer in (one, other, wider)]
     assert identity(one) != identity(other)
     assert shapes[0] == shapes[1] != shapes[2]
+
+
+def test_code_that_reads_a_file_or_the_environment_has_none(tmp_path):
+    import os
+
+    assert identity(lambda: float(os.environ["GAMMA"])) is None
+    assert identity(lambda: (tmp_path / "gamma").read_text()) is None
+    assert identity(lambda: os.sep) is not None

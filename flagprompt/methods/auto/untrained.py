@@ -10,7 +10,6 @@ from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.methods.auto.candidates import Candidate, find_candidates
 from flagprompt.methods.auto.features import extract, name_embeddings
-from flagprompt.methods.auto.rows import has_text
 from flagprompt.methods.job import Job
 from flagprompt.models import Hardware
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, ScoringOptions, TrainingOptions
@@ -68,7 +67,7 @@ def from_labels(
     """
     prompt, options = prompt or PromptOptions(), options or ScoringOptions()
     _check_arguments(task, unlabeled, prompt, options)
-    unlabeled = list(filter(has_text, unlabeled))
+    unlabeled = [row for row in unlabeled if not row.is_blank]
     job = Job(
         task, model, (), None, unlabeled, prompt, auto or AutoOptions(), MethodOptions(), TrainingOptions.of(options)
     )
@@ -102,7 +101,7 @@ def _check_arguments(task: Task, unlabeled: Sequence[Example], prompt: PromptOpt
         )
     if unlabeled and prompt.calibrate is False:
         raise FlagpromptError("--unlabeled is only for calibration; leave out either it or --no-calibrate")
-    if unlabeled and not any(map(has_text, unlabeled)):
+    if unlabeled and all(row.is_blank for row in unlabeled):
         raise FlagpromptError("no row of --unlabeled has any text to calibrate on")
 
 
