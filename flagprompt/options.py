@@ -135,6 +135,9 @@ class TaskOptions(Options):
         parts = [entry.partition("=") for entry in self.describe]
         if not all(label.strip() and words.strip() for label, _, words in parts):
             raise FlagpromptError('write each description as LABEL=WORDS, as in --describe "ham=a normal message"')
+        labels = [label.strip().casefold() for label, _, _ in parts]
+        if twice := [label for label in labels if labels.count(label) > 1]:
+            raise FlagpromptError(f"--describe gives the label {twice[0]!r} twice; put all its words in one")
         return {label.strip(): words for label, _, words in parts}
 
 

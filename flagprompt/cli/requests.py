@@ -21,6 +21,7 @@ from flagprompt.cli.flags import (
 )
 from flagprompt.cli.printing import label_counts
 from flagprompt.errors import FlagpromptError, located
+from flagprompt.io.tables import options_for
 from flagprompt.options import (
     DEFAULT_MODEL,
     AutoOptions,
@@ -79,6 +80,13 @@ def read_training(
     return task, rows
 
 
+def read_unlabeled(
+    task: Task, paths: list[Path] | None, files: FileOptions, *others: list[Path] | None
+) -> list[Example]:
+    """`others` are the command's other files, for which some of the options may be meant."""
+    return task.read(paths, options_for(paths, files, *others), with_labels=False) if paths else []
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """The flags of a command that scores a file."""
@@ -113,7 +121,7 @@ class Request:
         self, read: Callable[[FileRows], Rows], with_labels: bool, doubt: DoubtOptions | None = None
     ) -> tuple[Rows, Predictor]:
         """`read` goes through the file before any weights load, so that a fault in it costs no wait."""
-        doubt = doubt or DoubtOptions()
+        doubt, files = doubt or DoubtOptions(), options_for([self.data], self.files, self.unlabeled)
         check_timeout(self.options)
         if self.labels is not None and (self.run or self.task_name):
             raise FlagpromptError("--labels takes the place of a run or a task; give only one of them")
@@ -121,14 +129,14 @@ class Request:
             predictor = self._load_run(self.run)
             _check_doubt(doubt, predictor.task, predictor)
             predictor.doubt = doubt
-            rows = read(FileRows.open(predictor.task, self.data, self.files, with_labels))
+            rows = read(FileRows.open(predictor.task, self.data, files, with_labels))
             return rows, self._recalibrated(predictor)
         if self.labels is not None:
             names = [name.strip() for name in next(csv.reader([self.labels], skipinitialspace=True), [])]
-            task, file = stream_for_labels(self.data, [*filter(None, names)], self.files, self.shape, with_labels)
+            task, file = stream_for_labels(self.data, [*filter(None, names)], files, self.shape, with_labels)
         elif self.task_name is not None:
             task = named_task(self.task_name, self.shape)
-            file = FileRows.open(task, self.data, self.files, with_labels)
+            file = FileRows.open(task, self.data, files, with_labels)
         else:
             raise FlagpromptError("give --run for a trained run, or --labels or --task to score with no training")
         _check_doubt(doubt, task)
@@ -194,4 +202,4 @@ class Request:
             raise FlagpromptError("--unlabeled is only for calibration, which is off here")
         if any(_are_one(path, self.data) for path in self.unlabeled):
             raise FlagpromptError("--unlabeled must be another file: a row's prediction can't depend on its neighbours")
-        return task.read(self.unlabeled, self.files, with_labels=False)
+        return read_unlabeled(task, self.unlabeled, self.files, [self.data])

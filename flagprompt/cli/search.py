@@ -7,8 +7,9 @@ import msgspec
 import typer
 
 from flagprompt.cli.flags import LAUNCHER_OPTIONS, ModelName, Overwrite, TaskName, TrainFiles, Without
-from flagprompt.cli.requests import read_training
+from flagprompt.cli.requests import read_training, read_unlabeled
 from flagprompt.errors import FlagpromptError
+from flagprompt.io.tables import options_for
 from flagprompt.options import FileOptions, PromptOptions, ScoringOptions, TaskOptions
 from flagprompt.utils.reporting import counted, log, printable
 from flagprompt.utils.storage import Output
@@ -35,8 +36,8 @@ def search(
     if out.suffix.lower() != ".toml":
         raise FlagpromptError(f"{out}: a task file's name ends in .toml")
     output = Output(out, overwrite, [*train_files, *(unlabeled or []), task_name, model])
-    task, rows = read_training(train_files, task_name, files, shape)
-    texts = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
+    task, rows = read_training(train_files, task_name, options_for(train_files, files, unlabeled), shape)
+    texts = read_unlabeled(task, unlabeled, files, train_files)
 
     from flagprompt.methods.label_words import search_label_words
 

@@ -8,7 +8,8 @@ import typer
 
 from flagprompt.cli.flags import ModelName, TaskName, TrainFiles, UnlabeledFiles, check_timeout, refuse
 from flagprompt.cli.printing import print_training
-from flagprompt.cli.requests import check_descriptions, read_training
+from flagprompt.cli.requests import check_descriptions, read_training, read_unlabeled
+from flagprompt.io.tables import options_for
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TaskOptions, TrainingOptions
 from flagprompt.tasks import sample_shots
 
@@ -35,7 +36,7 @@ def train(
 ) -> None:
     """Train a classifier, and save it as a run folder."""
     check_timeout(options)
-    task, rows = read_training(train_files, task_name, files, shape)
+    task, rows = read_training(train_files, task_name, options_for(train_files, files, dev, unlabeled), shape)
     if method == "supervised":
         refuse(shape.changed().keys() & {"describe"}, "a classification head reads no label's words")
     elif method != "auto":
@@ -48,8 +49,8 @@ def train(
     sample = [] if shots is None else sample_shots(task, rows, shots, options.seed)
     if sample:  # some methods learn from the rows with no label too
         sample += [row for row in rows if row.label is None]
-    dev_rows = None if dev is None else task.read(dev, files, strict=True)
-    unlabeled_rows = [] if unlabeled is None else task.read(unlabeled, files, with_labels=False)
+    dev_rows = None if dev is None else task.read(dev, options_for(dev, files, train_files, unlabeled), strict=True)
+    unlabeled_rows = read_unlabeled(task, unlabeled, files, train_files, dev)
 
     from flagprompt.methods import fit
 

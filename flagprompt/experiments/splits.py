@@ -107,7 +107,7 @@ class TaskData:
     def _read_file(self, task: Path | str, path: Path, role: str) -> list[Example]:
         rows = self._load_task(task).read(
             path,
-            options_for(path, self._files, *self.paths),
+            options_for([path], self._files, self.paths),
             strict=role == "evaluation",
             with_labels=role != "unlabeled",
         )

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import ijson
@@ -18,10 +17,11 @@ from flagprompt.utils import limits
 
 _BLOCK = 2**16
 _DECODER = json.JSONDecoder(strict=False)
-_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
-_WHOLE_STRINGS = re.compile(rf'(?:[^"]*+{_STRING})*+', re.DOTALL)
+_STARTS = ("start_map", "start_array")
 # Python writes these, and ijson refuses or garbles them: NaN, a number beyond 64 bits, half of a surrogate pair.
-_UNSAFE = re.compile(rf"{_STRING}|NaN|-?Infinity|[-+.eE\d]+", re.DOTALL)
+_SUSPECTS = (b"NaN", b"Infinity", b"0" * 19, b"\\ud", b"\\uD")
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_UNSAFE = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|NaN|-?Infinity|[-+.eE\d]+', re.DOTALL)
 
 Events = Iterator[tuple[str, Any]]
 
@@ -43,6 +43,8 @@ def read_json(file: TextFile, expected: Expected, key: str | None) -> Table:
 
 def flattened(row: dict[str, Any]) -> dict[str, Any]:
     """Inner keys become columns such as `data.text`."""
+    if dict not in map(type, row.values()):
+        return row
     cells: dict[str, Any] = {}
     for name, value in row.items():
         if type(value) is dict and value:
@@ -128,33 +130,37 @@ def _document(file: TextFile) -> Iterator[tuple[str, Any]]:
     try:
         for event in events:
             is_list = event[0] == "start_array"
-            for first in _until("end_array", events) if is_list else [event]:
+            for kind, item in _items(events) if is_list else [event]:
                 count += 1
-                yield f"{'item' if is_list else 'object'} {count}", _value(first, events, 1)
-    except ijson.JSONError as error:
+                yield f"{'item' if is_list else 'object'} {count}", _value(kind, events, 1) if kind in _STARTS else item
+    except (ijson.JSONError, json.JSONDecodeError) as error:
         raise FlagpromptError(f"the JSON is not valid after {count} rows: {first_line(error)}") from None
 
 
-def _until(end: str, events: Events) -> Events:
-    return takewhile(lambda event: event[0] != end, events)
+def _items(events: Events) -> Events:
+    return iter(events.__next__, ("end_array", None))
 
 
-def _value(event: tuple[str, Any], events: Events, depth: int) -> Any:
-    if event[0] not in ("start_map", "start_array"):
-        return event[1]
+def _value(start: str, events: Events, depth: int) -> Any:
+    """The list or the object that the event `start` opened."""
     limits.NESTING.check(depth, "the file")
-    if event[0] == "start_array":
-        return [_value(item, events, depth + 1) for item in _until("end_array", events)]
-    return {key: _value(next(events), events, depth + 1) for _, key in iter(events.__next__, ("end_map", None))}
+    if start == "start_array":
+        return [_value(kind, events, depth + 1) if kind in _STARTS else item for kind, item in _items(events)]
+    found = {}
+    for _, key in iter(events.__next__, ("end_map", None)):
+        kind, value = next(events)
+        found[key] = _value(kind, events, depth + 1) if kind in _STARTS else value
+    return found
 
 
 def _blocks(file: TextFile) -> Iterator[bytes]:
-    """The text as strict JSON in UTF-8, in blocks that each end with a whole string."""
+    """The text as strict JSON in UTF-8, in blocks that split no string or number."""
     rest = ""
     with file.open() as text:
         while block := text.read(max(_BLOCK, len(rest))):
             rest += block
-            end = _WHOLE_STRINGS.match(rest).end()  # type: ignore[union-attr]
+            unescaped = rest.replace("\\\\", "..").replace('\\"', "..")
+            end = unescaped.rfind('"') + (unescaped.count('"') % 2 == 0)
             limits.ROW.check(len(rest) - end, "a value")
             if end:
                 yield _strict(rest[:end])
@@ -166,8 +172,13 @@ def _strict(text: str) -> bytes:
     def mended(match: re.Match[str]) -> str:
         token = match[0]
         if token[0] == '"':
-            return json.dumps(json.loads(token).encode(errors="replace").decode()) if "\\ud" in token.lower() else token
+            return (
+                json.dumps(_DECODER.decode(token).encode(errors="replace").decode())
+                if "\\ud" in token.lower()
+                else token
+            )
         return "null" if token[-1] in "Ny" else f'"{token}"' if re.fullmatch(r"-?\d{19,}", token) else token
 
-    is_safe = not any(mark in text for mark in ("NaN", "Infinity", "\\ud", "\\uD")) and not re.search(r"\d{19}", text)
-    return (text if is_safe else _UNSAFE.sub(mended, text)).encode()
+    encoded = text.encode()
+    is_safe = not any(map(encoded.translate(_DIGITS_AS_ZEROS).__contains__, _SUSPECTS))
+    return encoded if is_safe else _UNSAFE.sub(mended, text).encode()

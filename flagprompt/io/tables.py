@@ -3,7 +3,7 @@
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -51,14 +51,15 @@ def read_table(path: Path, expected: Expected, options: FileOptions) -> Table:
         raise FlagpromptError(error.strerror or first_line(error)) from None
 
 
-def options_for(path: Path, options: FileOptions, *others: Path | None) -> FileOptions:
-    """Where one set of options serves several files: those for `path`, less any that only the others have a use for."""
+def options_for(paths: Sequence[Path], options: FileOptions, *others: Sequence[Path] | None) -> FileOptions:
+    """Where one set of options serves several files: those for `paths`, less any that only the others can use."""
 
-    def has_use(file: Path, name: str) -> bool:
-        return _SUFFIXES.get(file.suffix.lower(), "separated text") in _USERS[name][: 1 if name == "sheet" else None]
+    def can_use(files: Sequence[Path] | None, name: str) -> bool:
+        formats = {_SUFFIXES.get(file.suffix.lower(), "separated text") for file in files or ()}
+        return "a workbook" in formats if name == "sheet" else not formats.isdisjoint(_USERS[name])
 
-    meant = [name for name in _USERS if any(has_use(other, name) for other in others if other)]
-    return replace(options, **{name: None for name in meant if not has_use(path, name)})  # type: ignore[arg-type]
+    theirs = [name for name in _USERS if not can_use(paths, name) and any(can_use(files, name) for files in others)]
+    return replace(options, **dict.fromkeys(theirs))  # type: ignore[arg-type]
 
 
 def refuse_unused(options: FileOptions, format: str) -> None:

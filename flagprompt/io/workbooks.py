@@ -12,6 +12,7 @@ from flagprompt.io.cells import ErrorValue, Line, Table, is_blank
 from flagprompt.io.header import TOP_ROWS, Expected, Grid
 from flagprompt.options import FileOptions
 from flagprompt.utils import limits
+from flagprompt.utils.memory import without_collection
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]{1,3})(\d{1,7})"[^>]*(?<!/)>')
 
@@ -42,7 +43,7 @@ def _sheets(path: Path, only: str | None) -> dict[str, tuple[int, list[Line]]]:
         if is_zipfile(path):
             with ZipFile(path) as archive:
                 _check_sizes(archive)
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook, without_collection():
             if only is not None and only not in workbook.sheet_names:
                 raise unknown("sheet", only, workbook.sheet_names)
             names = workbook.sheet_names if only is None else [only]
@@ -90,7 +91,12 @@ def _used_part(workbook: Any, name: str) -> tuple[int, list[Line]]:
             for row in grid[first - top + 1 : last - top + 1]:
                 row[column - left] = grid[first - top][column - left]
     return left, [
-        (number, [ErrorValue(cell.value) if type(cell) is CellError else cell for cell in row])
+        (
+            number,
+            [ErrorValue(cell.value) if type(cell) is CellError else cell for cell in row]
+            if CellError in map(type, row)
+            else row,
+        )
         for number, row in enumerate(grid, top + 1)
         if row.count("") < len(row) and not is_blank(row)
     ]

@@ -102,4 +102,4 @@ def with_options(path: Paths, options: FileOptions | None) -> list[tuple[Path, F
     paths = [Path(path)] if isinstance(path, str | Path) else list(map(Path, path))
     if not paths:
         raise FlagpromptError("there is no file to read")
-    return [(each, options_for(each, options or FileOptions(), *paths)) for each in paths]
+    return [(each, options_for([each], options or FileOptions(), paths)) for each in paths]

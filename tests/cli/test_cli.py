@@ -10,6 +10,7 @@ from python_calamine import CalamineWorkbook
 
 from flagprompt import ClozeModel, builtin_tasks, load_task
 from samples import OFFICIAL, TASK, as_csv, reviews
+from table_files import workbook
 
 BRIEFLY = ["--method", "finetune", "--steps", 2]
 
@@ -217,6 +218,7 @@ def test_tasks(cli):
         ("train --train rows.csv --method supervised --pattern 0", "no use for --pattern"),
         ("train --train rows.csv --method zero-shot --shots 2 --seed 1", "leave out --seed, --shots"),
         ("train --train rows.csv --steps 1 --steps 2", "--steps is given 2 times"),
+        ("train --train rows.csv --describe positive=fine --describe positive=good", "'positive' twice"),
         ("predict --data short.csv", "short.csv: line 2 has 3 of 2 fields"),
         ("evaluate --data short.csv", "short.csv: line 2 has 3 of 2 fields"),
         ("predict --data rows.csv --out rows.csv", "is the input file"),
@@ -265,3 +267,20 @@ def test_one_process_trains_without_deepspeed(zero_shot, write, tmp_path):
     modules = imported_by("train", *zero_shot, "--train", rows, "--out", tmp_path / "run", *BRIEFLY)
     assert "flagprompt.training" in modules
     assert "deepspeed" not in modules
+
+
+def test_a_file_option_serves_the_files_that_can_use_it(cli, write, tiny_defaults, tmp_path):
+    rows = [(row.fields["text"], row.label) for row in reviews()]
+    book = workbook(tmp_path / "a.xlsx", Old=[("text", "label"), *rows[:2]], New=[("text", "label"), *rows[:8]])
+    words = [
+        "train",
+        "--fast",
+        "--sheet",
+        "New",
+        "--dev",
+        write("b.csv", as_csv(reviews()[8:])),
+        "--out",
+        tmp_path / "run",
+    ]
+    assert "on 8 labelled rows" in cli(*words, "--train", book).out
+    assert "no use for --sheet" in cli(*words, "--train", tmp_path / "b.csv", fails=True).err

@@ -122,9 +122,11 @@ class FileRows:
                 if has_vectors:
                     values[task.label] = from_vector(values.get(task.label), task.labels)
                 if is_plain:
-                    fields = {name: _field_text(name, values[name]) for name in task.fields}
-                    label = task.parse_cell(values.get(task.label))
-                    yield Example(fields, label, (), None, None, place, cells if with_cells else {})
+                    label = task.parse_cell(values.pop(task.label, None))
+                    for name, cell in values.items():
+                        if type(cell) is not str:
+                            values[name] = _field_text(name, cell)
+                    yield Example(values, label, (), None, None, place, cells if with_cells else {})
                 else:
                     for derived in _derive(task, {**cells, **values} if task.reader else values):
                         yield self._example(derived, cells if with_cells else None, place)
@@ -249,8 +251,6 @@ def _choices(task: TaskDefinition, values: dict[str, Any]) -> tuple[Choice, ...]
 
 
 def _field_text(name: str, cell: Any) -> str:
-    if type(cell) is str:
-        return cell
     if isinstance(cell, list | dict):
         raise FlagpromptError(f"{name} holds a JSON {'list' if isinstance(cell, list) else 'object'}, not text")
     return as_text(cell)
