@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 OLDEST := $(VENV)/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-slow test-oldest lint
+.PHONY: setup demo test test-slow test-oldest keywords lint docs
 
 setup: $(INSTALLED)
 
@@ -33,8 +33,16 @@ test-oldest: setup
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(OLDEST) transformers==5.17.0
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile
 
+keywords: setup
+	$(BIN)/python tools/write_keywords.py
+
 lint: setup
+	$(BIN)/python tools/write_keywords.py --check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_circles.py
+
+docs: setup
+	$(BIN)/mkdocs build --strict

@@ -1,7 +1,11 @@
-"""Few-shot text classification with cloze prompts."""
+"""Few-shot text classification with cloze prompts.
+
+Start with `ClozeClassifier`, a scikit-learn estimator, or with `fit`, which trains any method on a `Task`.
+`load_run` opens a run that either of them saved.
+"""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
 
@@ -45,14 +49,53 @@ _PUBLIC_NAMES = {
     "classifier": ["ClozeClassifier"],
 }
 _HOME = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
-__all__ = list(_HOME)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOME:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
+if TYPE_CHECKING:  # the same names, for editors and type checkers
+    from flagprompt.classifier import ClozeClassifier as ClozeClassifier
+    from flagprompt.cloze import TokenizerAdapter as TokenizerAdapter, collate_strategy as collate_strategy
+    from flagprompt.errors import FlagpromptError as FlagpromptError
+    from flagprompt.experiments.running import run_experiment as run_experiment
+    from flagprompt.methods import Job as Job, fit as fit
+    from flagprompt.methods.auto.untrained import from_labels as from_labels
+    from flagprompt.methods.label_words import search_label_words as search_label_words
+    from flagprompt.models import ClozeModel as ClozeModel, HeadModel as HeadModel
+    from flagprompt.options import (
+        AutoOptions as AutoOptions,
+        DoubtOptions as DoubtOptions,
+        FileOptions as FileOptions,
+        MethodOptions as MethodOptions,
+        PromptOptions as PromptOptions,
+        ScoringOptions as ScoringOptions,
+        TaskOptions as TaskOptions,
+        TrainingOptions as TrainingOptions,
+    )
+    from flagprompt.predictors.base import Predictor as Predictor
+    from flagprompt.predictors.onnx.export import export_onnx as export_onnx
+    from flagprompt.predictors.runs.load import load_run as load_run
+    from flagprompt.predictors.runs.save import save_run as save_run
+    from flagprompt.predictors.suggesting import rows_to_label as rows_to_label
+    from flagprompt.predictors.zero_shot import zero_shot as zero_shot
+    from flagprompt.tasks import (
+        PVP as PVP,
+        Choice as Choice,
+        Example as Example,
+        Prediction as Prediction,
+        Task as Task,
+        builtin_tasks as builtin_tasks,
+        load_task as load_task,
+        read_labelled as read_labelled,
+        sample_shots as sample_shots,
+    )
+    from flagprompt.training import LabelLoss as LabelLoss, Objective as Objective, Trainer as Trainer
+else:
 
+    def __getattr__(name: str) -> Any:
+        if name not in _HOME:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
 
-def __dir__() -> list[str]:
-    return [*globals(), *__all__]
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]
+
+    __all__ = list(_HOME)

@@ -10,7 +10,18 @@ _MOST_CHARACTERS = 200
 
 
 class FlagpromptError(ValueError):
-    """Something that the user can mend. The command line prints the message with no traceback."""
+    """Something that the user can mend, such as a faulty file or an option that has no effect.
+
+    Its message names the cause. The command line prints it with no traceback. It is a `ValueError`.
+
+    Example:
+        >>> from flagprompt import load_task
+        >>> try:
+        ...     load_task("sst3")
+        ... except FlagpromptError as error:
+        ...     print(error)
+        unknown task 'sst3' (did you mean ...
+    """
 
 
 @contextmanager

@@ -27,6 +27,8 @@ def option(default: Any, help: str, **rules: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """A group of options, each checked as it is set."""
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, rules = getattr(self, spec.name), spec.metadata
@@ -52,11 +54,12 @@ class Options:
         return frozenset(spec.name for spec in fields(cls))
 
     @classmethod
-    def given(cls, options: Any) -> Self:
-        """An argument that should be of this class, or None for the defaults."""
+    def given(cls, options: Any, keywords: Mapping[str, Any] | None = None) -> Self:
+        """An argument that should be of this class or None, with those of the keywords that are this class's."""
         if options is not None and not isinstance(options, cls):
             raise FlagpromptError(f"expected {cls.__name__}(...), not {type(options).__name__}")
-        return cls() if options is None else options
+        own = {name: value for name, value in (keywords or {}).items() if name in cls.names()}
+        return cls(**own) if options is None else replace(options, **own)
 
     @classmethod
     def picked(cls, values: Mapping[str, Any]) -> Self:
@@ -101,7 +104,12 @@ def _check_number(name: str, value: Any, whole: bool, rules: dict[str, Any]) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions(Options):
-    """Where a file keeps what the task needs, if not under the task's own names."""
+    """Where a file keeps what the task needs, if not under the task's own names.
+
+    Example:
+        >>> FileOptions(text_column=("subject", "body"), encoding="cp1252").text_column
+        ('subject', 'body')
+    """
 
     text_column: tuple[str, ...] = option(
         (), "Column with the text. Repeat it to join columns, or to name each of a task's fields in order."
@@ -124,7 +132,12 @@ class FileOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(Options):
-    """What a task file would say, for rows that come without one."""
+    """What a task file would say, for rows that come without one.
+
+    Example:
+        >>> TaskOptions(describe="ham=a normal message").descriptions
+        {'ham': 'a normal message'}
+    """
 
     pair: bool | None = option(None, "Two text columns are compared, not joined. Default: by their names.")
     multi_label: bool | None = option(None, "A row may have several labels. Default: by the label cells.")
@@ -143,7 +156,12 @@ class TaskOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class DoubtOptions(Options):
-    """When a prediction is flagged."""
+    """When a prediction is flagged. A predictor holds these as its `doubt`.
+
+    Example:
+        >>> DoubtOptions(min_confidence=0.8).changed()
+        {'min_confidence': 0.8}
+    """
 
     min_confidence: float = option(0.5, "Below this probability, a row is flagged 'not sure'.", least=0, most=1)
     min_fit: float = option(
@@ -154,7 +172,12 @@ class DoubtOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class PromptOptions(Options):
-    """What the model is asked."""
+    """What the model is asked.
+
+    Example:
+        >>> PromptOptions(pattern=1, max_length=128).pattern
+        (1,)
+    """
 
     pattern: tuple[int, ...] = option(
         (), "Index of a PVP. Zero-shot scoring averages those given (default: all); training uses one (default: 0)."
@@ -166,7 +189,12 @@ class PromptOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class AutoOptions(Options):
-    """Which models the method auto may use. Naming any model leaves out those that it would pick."""
+    """Which models the method auto may use. Naming any model leaves out those that it would pick.
+
+    Example:
+        >>> AutoOptions(embedding_model="intfloat/e5-small-v2").embedding_model
+        ('intfloat/e5-small-v2',)
+    """
 
     embedding_model: tuple[str, ...] = option((), "A sentence encoder for auto. Repeat it for several.")
     fast: bool = option(False, "Use only a small sentence encoder: several times as fast, and less accurate.")
@@ -174,7 +202,12 @@ class AutoOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(Options):
-    """The settings of single methods."""
+    """The settings of single methods.
+
+    Example:
+        >>> MethodOptions(repetitions=3).changed()
+        {'repetitions': 3}
+    """
 
     demonstrations: int = option(0, "Solved rows of each label that stand before every input.", least=0)
     repetitions: int = option(1, "pet, ipet: models for each pattern.", least=1)
@@ -203,7 +236,12 @@ class MethodOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions(Options):
-    """How the model is run."""
+    """How the model is run.
+
+    Example:
+        >>> ScoringOptions(precision="fp32", batch_size=16).device
+        'auto'
+    """
 
     precision: Precision = option("auto", "auto is bf16 where the hardware has it, else fp32. int8 only scores.")
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto is CUDA where there is one.")
@@ -232,7 +270,12 @@ class Adapter:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(ScoringOptions):
-    """How the model is trained."""
+    """How the model is trained. `fit` and `Trainer` also take each of these as a keyword.
+
+    Example:
+        >>> TrainingOptions(steps=100, peft="lora").lora_rank
+        8
+    """
 
     batch_size: int | None = option(
         None, "Rows in an optimizer step, over all ranks. Default: 8, or 32 from 2,000 rows.", least=1
@@ -293,3 +336,9 @@ class TrainingOptions(ScoringOptions):
         if self.peft == "lora":
             return Adapter("lora", self.lora_rank, self.lora_alpha)
         return self.peft and Adapter(self.peft, soft_tokens=self.soft_tokens if self.peft == "p-tuning" else 0)
+
+
+# So that help() lists each group's options, from the one place where they are described.
+for _group in (*Options.__subclasses__(), TrainingOptions):
+    _lines = "".join(f"        {spec.name}: {spec.metadata['help']}\n" for spec in fields(_group))
+    _group.__doc__ = f"{_group.__doc__}\n    Attributes:\n{_lines}"

@@ -1,3 +1,4 @@
+import shutil
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import transformers
 
 import tiny as tiny_models
 from flagprompt.cli import main
+from flagprompt.utils.hub import fetch
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -36,6 +38,18 @@ def tiny_defaults(request, tiny, monkeypatch):
     for constant, name in (defaults | {"MULTILINGUAL_ENCODER": "roberta"}).items():
         monkeypatch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(tiny(name)))
     monkeypatch.setattr("flagprompt.methods.auto.LANGUAGE_MODEL", str(tiny("flan")))
+
+
+@pytest.fixture
+def checkout(tiny, tiny_defaults, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    for module in ("cloze_model", "head_model"):
+        monkeypatch.setattr(
+            f"flagprompt.models.{module}.fetch",
+            lambda name, *_: fetch(name if Path(name).exists() else tiny("roberta")),
+        )
+    return tmp_path
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ import pytest
 
 from flagprompt import Task, load_run
 from flagprompt.experiments.definition import load_experiment
-from flagprompt.utils.hub import fetch
 from launching import deepspeed, started
 
 ROOT = Path(__file__).parents[1]
@@ -23,18 +22,6 @@ def blocks(language, pages=PAGES):
     return [
         block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     ]
-
-
-@pytest.fixture
-def checkout(tiny, tiny_defaults, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    for module in ("cloze_model", "head_model"):
-        monkeypatch.setattr(
-            f"flagprompt.models.{module}.fetch",
-            lambda name, *_: fetch(name if Path(name).exists() else tiny("roberta")),
-        )
-    return tmp_path
 
 
 @pytest.mark.parametrize(("page", "evaluations"), [("README.md", 2), ("docs/own-data.md", 1), ("docs/methods.md", 0)])

@@ -12,8 +12,7 @@ import pyarrow
 import pytest
 import tomli_w
 import xlsxwriter
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from pyarrow import parquet
 
 from flagprompt import (

@@ -1,8 +1,7 @@
 """The estimator."""
 
-import inspect
-from collections.abc import Sequence
-from dataclasses import fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,7 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from flagprompt.classifier.rows import LabelledRows
 from flagprompt.classifier.targets import Targets
-from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.errors import FlagpromptError
+from flagprompt.keywords import EstimatorParameters
 from flagprompt.options import (
     AutoOptions,
     DoubtOptions,
@@ -30,37 +30,50 @@ from flagprompt.tasks.data.infer_task import task_for_labels
 
 Group = TypeVar("Group", bound=Options)
 
-_GROUPS = (FileOptions, TaskOptions, AutoOptions, DoubtOptions, PromptOptions, MethodOptions, TrainingOptions)
-_FOR_FILES = ("sheet", "encoding", "separator", "header_row", "describe")
-_DEFAULTS: dict[str, Any] = {"method": "auto", "model": None, "task": None, "descriptions": None, "shots": None}
-_DEFAULTS |= {spec.name: spec.default for group in _GROUPS for spec in fields(group) if spec.name not in _FOR_FILES}
-_OF_THE_RUN = "estimator"
 
+@dataclass(kw_only=True, repr=False, eq=False)
+class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
+    """A scikit-learn text classifier that learns from a few rows, or from the labels' names alone.
 
-class ClozeClassifier(ClassifierMixin, BaseEstimator):
-    """A text classifier that learns from a few rows. Its parameters are the command line's options, with underscores.
+    Beside the parameters below, it takes every option of `flagprompt train` and `predict`, with underscores.
 
-    `descriptions` maps labels to what they mean. After `fit`, `predictor_` is the run, and `estimate_` is what the
-    method auto expects of it.
+    Args:
+        method: `auto`, `finetune`, `supervised`, `adapet`, `pet`, `ipet` or `zero-shot`.
+        model: A hub name or a folder. By default, the method's own choice.
+        task: A task, a built-in task's name or a task file. By default, it is worked out from `X` and `y`.
+        descriptions: What some of the labels mean, in words.
+        shots: Train on a seeded sample of this many rows a label.
+
+    Attributes:
+        classes_: The labels, in the order of `predict_proba`'s columns.
+        predictor_: The fitted run.
+        estimate_: The accuracy that the method auto expects, with its interval. None for other methods.
+
+    Example:
+        >>> texts = ["I was charged twice.", "Refund me, please.", "The app crashes.", "I get a blank page."]
+        >>> classifier = ClozeClassifier(fast=True).fit(texts, ["billing", "billing", "bug", "bug"])
+        >>> classifier.classes_.tolist(), classifier.predict_proba(["My invoice is wrong."]).shape
+        (['billing', 'bug'], (1, 2))
     """
 
-    predictor_: Predictor
-
-    def __init__(self, **parameters: Any) -> None:
-        for name in parameters.keys() - _DEFAULTS.keys():
-            raise TypeError(str(unknown("parameter", name, _DEFAULTS)))
-        self.__dict__.update(_DEFAULTS | parameters)
-
-    # scikit-learn finds an estimator's parameters in this signature.
-    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
-        + [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in _DEFAULTS.items()]
-    )
+    method: str = "auto"
+    model: str | Path | None = None
+    task: Task | str | Path | None = None
+    descriptions: Mapping[Any, str] | None = None
+    shots: int | None = None
 
     def fit(self, X: Any, y: Any = None, *, unlabeled: Any = None, dev: Any = None) -> Self:
-        """A label of None marks an unlabeled row. Without `y`, the labels are a column of `X`.
+        """Learn from labelled rows.
 
-        `dev` is a table with its labels, or a tuple of texts and labels.
+        Args:
+            X: Texts, pairs of texts, or a table whose columns are found as a file's are.
+            y: Each row's label, or its labels as a list or as ones and zeros. None marks an unlabeled row.
+                Without `y`, the labels are a column of `X`.
+            unlabeled: More rows, in the form of `X`.
+            dev: Rows to measure the run on: a table with its labels, or a tuple of texts and labels.
+
+        Returns:
+            The classifier.
         """
         from flagprompt.methods import fit
 
@@ -72,7 +85,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         task = _checked(given or data.infer_task(shape, descriptions)).described(descriptions)
         targets = data.targets(task)
         rows, (dev_texts, dev_labels) = data.examples(task), dev if isinstance(dev, tuple) else (dev, None)
-        self.predictor_ = fit(
+        self.predictor_: Predictor = fit(
             task,
             rows if self.shots is None else sample_shots(task, rows, self.shots, options.seed),
             method=self.method,
@@ -87,7 +100,15 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         return self._fitted(targets)
 
     def fit_labels(self, labels: Any, *, unlabeled: Any = None) -> Self:
-        """Get ready to predict from the labels' names alone, with no examples."""
+        """Get ready to predict from the labels' names alone, with no examples.
+
+        Args:
+            labels: The labels. Their names should say what they mean, or else their `descriptions`.
+            unlabeled: Texts to calibrate on.
+
+        Returns:
+            The classifier.
+        """
         from flagprompt.methods.auto.untrained import from_labels
 
         targets, shape = Targets.of(labels), self._options(TaskOptions)
@@ -98,25 +119,55 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         return self._fitted(targets)
 
     def predict(self, X: Any) -> Array:
-        """Labels in the form that `fit` got them. With `abstain`, a row in doubt gets None."""
+        """Give each row a class.
+
+        Args:
+            X: Rows in any form that `fit` takes.
+
+        Returns:
+            Labels in the form that `fit` got them. With `abstain`, a row in doubt gets None.
+        """
         labels = [None if self.abstain and each.doubt else each.forced for each in self.predictions(X)]
         chosen = [label if label is None or isinstance(label, tuple) else (label,) for label in labels]
         return self._targets.as_given(self.predictor_.task, chosen)
 
     def predict_proba(self, X: Any) -> Array:
-        """[rows, classes], in the order of `classes_`."""
+        """Give each row's probabilities.
+
+        Args:
+            X: Rows in any form that `fit` takes.
+
+        Returns:
+            An array of shape [rows, classes], in the order of `classes_`.
+        """
         predictions, labels = self.predictions(X), self._targets.in_order(self.predictor_.task)
         shares = [[each.probabilities[label] for label in labels] for each in predictions]
         return np.array(shares).reshape(-1, len(labels))
 
     def predictions(self, X: Any) -> list[Prediction]:
-        """All that is known of each row, such as its `doubt`: None, "not sure", "fits none" or "no text"."""
+        """Give all that is known of each row, such as whether it is in doubt.
+
+        Args:
+            X: Rows in any form that `fit` takes.
+
+        Returns:
+            A prediction for each row.
+        """
         check_is_fitted(self)
         self.predictor_.doubt = self._options(DoubtOptions)
         return self.predictor_.predict(self._examples(self.predictor_.task, X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The share of the labelled rows that get exactly their labels. One that `fit` never saw counts as missed."""
+        """Measure the accuracy. A label that `fit` never saw counts as a miss.
+
+        Args:
+            X: Rows in any form that `fit` takes.
+            y: Their labels, unless they are a column of `X`.
+            sample_weight: A weight for each row.
+
+        Returns:
+            The share of the labelled rows that get exactly their labels.
+        """
         check_is_fitted(self)
         task, right, weights = self.predictor_.task, [], []
         cells, predictions = LabelledRows(X, y, self._options(FileOptions)).targets(task).cells, self.predictions(X)
@@ -131,19 +182,33 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(right, weights=weights))
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        """Write a run folder, which the command line opens too."""
+        """Write a run folder, which the command line opens too.
+
+        Args:
+            folder: Where to write it.
+            overwrite: Whether a run that is there may be replaced.
+        """
         check_is_fitted(self)
         self.predictor_.save(folder, overwrite or self.overwrite)
 
     @classmethod
     def load(cls, folder: str | Path, **parameters: Any) -> Self:
-        """Open any run that has a fixed set of labels. `parameters` say how to run it, such as its `device`."""
+        """Open any run that has a fixed set of labels.
+
+        Args:
+            folder: A run folder, or an export.
+            **parameters: How to run it, such as its `device`.
+
+        Returns:
+            A fitted classifier.
+        """
         from flagprompt.predictors.runs.load import load_run
 
         classifier = cls(**parameters)
-        predictor = classifier.predictor_ = load_run(folder, classifier._options(ScoringOptions), classifier.max_length)
+        predictor = load_run(folder, classifier._options(ScoringOptions), classifier.max_length)
+        classifier.predictor_ = predictor
         _checked(predictor.task)
-        stored = (predictor.training or {}).get(_OF_THE_RUN, {})
+        stored = (predictor.training or {}).get("estimator", {})
         classifier.set_params(**{**stored.get("parameters", {}), **parameters})
         return classifier._fitted(Targets.restored(stored.get("targets"), predictor.task))
 
@@ -165,7 +230,8 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         self._targets = targets.summary(predictor.task)
         self.classes_ = self._targets.classes
         self.estimate_ = (predictor.training or {}).get("estimate")
-        changed = {name: value for name, value in self.get_params().items() if value != _DEFAULTS[name]}
+        defaults = {spec.name: spec.default for spec in fields(self)}
+        changed = {name: value for name, value in self.get_params().items() if value != defaults[name]}
         machine = ScoringOptions.names() | {"save_dir", "overwrite", "resume", "tensorboard"}
         kept = {
             name: value
@@ -174,12 +240,12 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator):
         }
         predictor.training = {
             **(predictor.training or {}),
-            _OF_THE_RUN: {"parameters": kept, "targets": self._targets.stored()},
+            "estimator": {"parameters": kept, "targets": self._targets.stored()},
         }
         return self
 
 
 def _checked(task: Task) -> Task:
-    if task.kind not in ("single-label", "multi-label"):
+    if not task.has_classes:
         raise FlagpromptError(f"a {task.kind} task has no fixed classes; use flagprompt.fit or load_run for it")
     return task

@@ -34,7 +34,7 @@ class Targets:
 
     def summary(self, task: Task) -> Self:
         """With `classes` in scikit-learn's order, and without the rows."""
-        items = [item for cell in self.cells for item in (split_labels(cell) if task.kind == "multi-label" else [cell])]
+        items = [item for cell in self.cells for item in (split_labels(cell) if task.is_multi_label else [cell])]
         # The task has 1 where the caller had 1.0, and text where it had 0.5.
         floats = {label_key(item): item for item in items if isinstance(item, float)}
         labels = [floats.get(label_key(label), label) for label in task.labels]
@@ -62,7 +62,7 @@ class Targets:
                 -1, len(order)
             )
         given = dict(zip(order, self.classes.tolist(), strict=True))
-        if task.kind != "multi-label" and None not in chosen:
+        if not task.is_multi_label and None not in chosen:
             return np.array([given[row[0]] for row in chosen if row], dtype=self.classes.dtype)
         rows = [None if row is None else [given[label] for label in row] for row in chosen]
-        return np.fromiter(rows if task.kind == "multi-label" else (row and row[0] for row in rows), dtype=object)
+        return np.fromiter(rows if task.is_multi_label else (row and row[0] for row in rows), dtype=object)

@@ -39,7 +39,7 @@ def evaluate(
     def read(file: FileRows) -> Dataset:
         if confusion is not None:
             check_picture(file.task, confusion)
-        if file.task.kind == "regression" and mistakes:
+        if file.task.is_regression and mistakes:
             refuse(["mistakes"], "a regression's predictions are neither right nor wrong")
         examples = file.load(strict=True)
         labelled_rows(examples)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from flagprompt.errors import listing
+from flagprompt.io.cells import as_text
 from flagprompt.tasks import Example, Task
-from flagprompt.tasks.examples import as_text
 from flagprompt.utils.reporting import aligned, counted, printable
 
 if TYPE_CHECKING:
     from flagprompt.predictors.analysis import Analysis
+    from flagprompt.predictors.training_record import TrainingRecord
 
 _MOST_LABELS_IN_A_MATRIX = 20
 _COMMONEST_CONFUSIONS = 10
@@ -20,7 +21,7 @@ _COMMONEST_CONFUSIONS = 10
 
 def label_counts(task: Task, examples: Sequence[Example]) -> str:
     counts = Counter(label for example in examples for label in example.right_labels)
-    title = "labels, several to a row" if task.kind == "multi-label" else "labels"
+    title = "labels, several to a row" if task.is_multi_label else "labels"
     return printable(f"{title}: " + listing(f"{as_text(label)} {counts[label]}" for label in task.labels))
 
 
@@ -31,7 +32,7 @@ def label_text(label: object, probability: float | None) -> str:
     return as_text(label) + ("" if probability is None else f" ({probability:.2f})")
 
 
-def print_training(training: Mapping[str, Any]) -> None:
+def print_training(training: TrainingRecord) -> None:
     for choice in training.get("chose", []):
         print(f"chose {choice['model']}" + (f" with the pattern {choice['pattern']!r}" if choice["pattern"] else ""))
         for title, share in choice["shares"].items():

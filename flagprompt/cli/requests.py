@@ -58,7 +58,7 @@ def check_descriptions(task: Task, shape: TaskOptions) -> None:
 def _check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) -> None:
     from flagprompt.predictors.stacked import StackedPredictor
 
-    if task.kind == "regression":
+    if task.is_regression:
         refuse(doubt.changed(), "a regression has no probabilities by which to flag a row")
     if not (isinstance(run, StackedPredictor) and len(run.head.typical)):
         refuse(doubt.changed().keys() & {"min_fit"}, "only an auto run from ten rows or more can flag 'fits none'")
@@ -198,7 +198,7 @@ class Request:
     def _read_unlabeled(self, task: Task) -> list[Example]:
         if self.unlabeled is None:
             return []
-        if self.prompt.calibrate is False or task.kind != "single-label":
+        if self.prompt.calibrate is False or not task.is_single_label:
             raise FlagpromptError("--unlabeled is only for calibration, which is off here")
         if any(_are_one(path, self.data) for path in self.unlabeled):
             raise FlagpromptError("--unlabeled must be another file: a row's prediction can't depend on its neighbours")

@@ -11,10 +11,10 @@ from flagprompt.cli.flags import LAUNCHER_OPTIONS, DataFile, ModelName, TaskName
 from flagprompt.cli.printing import label_counts, label_text
 from flagprompt.cli.requests import check_descriptions, named_task
 from flagprompt.errors import FlagpromptError, listing
+from flagprompt.io.cells import as_text
 from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions, TaskOptions
 from flagprompt.tasks import Dataset, Example, Task
 from flagprompt.tasks.data.infer_task import read_any
-from flagprompt.tasks.examples import as_text
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import counted, printable
 

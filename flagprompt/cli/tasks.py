@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from flagprompt.io.cells import as_text
 from flagprompt.tasks import Task, builtin_tasks, load_task
-from flagprompt.tasks.examples import as_text
 from flagprompt.utils.reporting import aligned
 
 

@@ -15,8 +15,9 @@ from flagprompt.cloze.template import Template
 from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
 from flagprompt.errors import FlagpromptError, listing, located
+from flagprompt.io.cells import as_text
 from flagprompt.tasks import PVP, Example, Task
-from flagprompt.tasks.examples import as_text, check_choices
+from flagprompt.tasks.examples import check_choices
 from flagprompt.tasks.pattern import parse_pattern
 from flagprompt.tasks.pvp import Demonstration
 from flagprompt.utils.memory import without_collection
@@ -91,7 +92,7 @@ class CollateStrategy:
         """Their tokens. Each may take as much of the length as the input itself is sure of."""
         if not demonstrations:
             return []
-        limit, is_choice = self.max_length // (len(demonstrations) + 1), self.task.kind == "choice"
+        limit, is_choice = self.max_length // (len(demonstrations) + 1), self.task.is_choice
         with located(f"{counted(len(demonstrations), 'demonstration')} within max_length {self.max_length}"):
             return [
                 token
@@ -112,7 +113,7 @@ class CollateStrategy:
         records = []
         for example, encoded in zip(examples, encode_whole(tokenizer, rows, template.blank, room), strict=True):
             try:
-                if task.kind == "choice":
+                if task.is_choice:
                     answers = _encode_choices(tokenizer, example, self._fill(example).lead)
                     outcomes = {label: index for index, label in enumerate(task.outcomes_of(example))}
                     labels = tuple(outcomes[choice.label] for choice in example.choices)
@@ -153,7 +154,7 @@ def collate_strategy(
 ) -> CollateStrategy:
     """The strategy that a PVP's answers call for. `pattern` is a PVP, or the index of one of the task's."""
     pvp = pattern if isinstance(pattern, PVP) else task.pvp(pattern)
-    if task.kind == "choice":
+    if task.is_choice:
         return MultiTokenStrategy(task, tokenizer, pvp, max_length)
     with located(f"pattern {pvp.pattern!r}"):
         answers = _encode_verbalizer(task, pvp, tokenizer, _stand_in(task, pvp, tokenizer).lead)
@@ -170,9 +171,9 @@ def head_strategy(
 ) -> CollateStrategy:
     """`pvp` says how the fields are put together, if not as the task has it."""
     first, *others = (f"{{{name}}}" for name in task.fields)
-    second = [*others, "{mask}"] if task.kind == "choice" else others
-    pattern = first + ("{sep}" + " ".join(second) if second else "") + ("" if task.kind == "choice" else "{mask}")
-    answers = [] if task.kind == "choice" else [[()] for _ in task.outcomes]
+    second = [*others, "{mask}"] if task.is_choice else others
+    pattern = first + ("{sep}" + " ".join(second) if second else "") + ("" if task.is_choice else "{mask}")
+    answers = [] if task.is_choice else [[()] for _ in task.outcomes]
     return HeadStrategy(task, tokenizer, pvp or PVP(task.head_input or pattern), max_length, answers)
 
 

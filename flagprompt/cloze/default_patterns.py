@@ -7,10 +7,10 @@ from msgspec import structs
 
 from flagprompt.cloze import InputForm
 from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
-from flagprompt.io.cells import word_count
+from flagprompt.io.cells import as_text, word_count
 from flagprompt.tasks import PVP, Task
 from flagprompt.tasks.data.columns import is_numbered, is_usual_name
-from flagprompt.tasks.examples import as_text, label_key
+from flagprompt.tasks.examples import label_key
 from flagprompt.tasks.pattern import literal
 
 _YES_OR_NO = (
@@ -33,7 +33,7 @@ def spelt_out(name: str) -> str:
 def label_texts(task: Task) -> list[str] | None:
     """All that is known of what each label means, or None if some of the names say nothing."""
     texts = [": ".join(filter(None, parts)) for parts in _names_and_descriptions(task)]
-    return texts if task.labels and task.kind != "choice" and all(texts) else None
+    return texts if task.labels and not task.is_choice and all(texts) else None
 
 
 def _names_and_descriptions(task: Task) -> list[tuple[str, str]]:
@@ -55,7 +55,7 @@ def written_pvps(task: Task, form: InputForm) -> list[PVP]:
 
 def with_written_pvps(task: Task, form: InputForm) -> Task:
     """The task, with PVPs if it has none. Where its names say nothing, they are still words that can be learnt."""
-    if task.pvps or task.kind in ("choice", "regression"):
+    if task.pvps or not task.has_classes:
         return task
     names = [as_text(label) for label in task.labels]
     return structs.replace(task, pvps=tuple(written_pvps(task, form) or _pvps(task, form, names, names)))

@@ -17,9 +17,9 @@ class DemonstrationPool:
     """Labelled rows to draw from, by the words of their label. A choice task's are all of one kind."""
 
     def __init__(self, task: Task, pvp: PVP, examples: Sequence[Example]) -> None:
-        if task.kind == "multi-label":
+        if task.is_multi_label:
             raise FlagpromptError("a demonstration fills its blank with one label, so a multi-label task takes none")
-        self._is_choice = task.kind == "choice"
+        self._is_choice = task.is_choice
         words = [] if self._is_choice else [phrases[0] for phrases in pvp.phrases(task.outcomes)]
         self._kinds: dict[str, list[Demonstration]] = defaultdict(list)
         for example in sorted(examples, key=Example.digest):

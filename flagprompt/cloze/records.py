@@ -9,6 +9,7 @@ from random import Random
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from flagprompt.tasks import PVP
+from flagprompt.tasks.kinds import Kind, OfAKind
 
 # An exported run encodes its rows where torch is not installed.
 if TYPE_CHECKING:
@@ -31,12 +32,12 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Batch(OfAKind):
     """Records, and how their answers are scored. The model's family lays them out as tensors."""
 
     records: tuple[Record, ...]
     pvp: PVP
-    kind: str  # the task's
+    kind: Kind  # the task's
     single_token: bool  # every record has the same answers, of one token each
     shared: int = 0  # how many tokens all records are sure to begin with, short of the last before a blank
     seed: int = 0  # the training step's, for an objective that draws at random
@@ -61,7 +62,7 @@ class Batch:
         # Padding goes to one more column, which is dropped.
         labels = padded([record.answer_labels for record in self.records], width, scores.device)
         merged = scores.new_full((len(self), width + 1), -math.inf)
-        reduction = "amax" if self.kind == "choice" else "mean"
+        reduction = "amax" if self.is_choice else "mean"
         return merged.scatter_reduce(1, labels, scores, reduction, include_self=False)[:, :width]
 
     def targets(self, device: torch.device) -> Tensor:

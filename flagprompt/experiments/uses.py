@@ -41,7 +41,7 @@ def uses_of(experiment: Experiment, entry: TaskEntry, task: Task, method: Method
     traits = _OWN_METHOD if is_own else traits_of(method.method)
     draws_dev = experiment.dev_from_train and entry.dev is None and bool(experiment.shots_of(entry))
     takes = traits.options if is_own or draws_dev or entry.dev is not None else traits.options - _ABOUT_DEV
-    if task.kind != "single-label":
+    if not task.is_single_label:
         takes -= {"balance"}
     if not is_own:
         check_options(method.method, task, method.options)
@@ -56,7 +56,7 @@ def uses_of(experiment: Experiment, entry: TaskEntry, task: Task, method: Method
     if traits.unlabeled == "needs" and entry.unlabeled is None:
         raise FlagpromptError("this method needs the task's unlabeled file")
     if (calibrates := options.get("calibrate")) is None:
-        calibrates = traits.unlabeled == "calibrates" and task.kind == "single-label"
+        calibrates = traits.unlabeled == "calibrates" and task.is_single_label
     unlabeled = entry.unlabeled is not None and (calibrates or traits.unlabeled in ("may learn", "needs"))
     is_used = {
         "patterns": traits.patterns != "none",
@@ -72,9 +72,7 @@ def uses_of(experiment: Experiment, entry: TaskEntry, task: Task, method: Method
 def for_auto(uses: Uses, task: Task, model: str | None) -> Uses:
     """What auto has a use for also depends on its models."""
     auto = AutoOptions.picked(uses.options)
-    has_words = (
-        task.kind in ("single-label", "multi-label") and not auto.fast and bool(model or not auto.embedding_model)
-    )
+    has_words = task.has_classes and not auto.fast and bool(model or not auto.embedding_model)
     idle = set() if has_words else {"calibrate"}
     idle |= set() if takes_unlabeled(task, model, auto) else {"unlabeled", "most_unlabeled_rows"}
     options = {name: value for name, value in uses.options.items() if name not in idle}

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from flagprompt.errors import FlagpromptError
+from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.keywords import FitKeywords
 from flagprompt.methods.catalog import check_options, traits_of
 from flagprompt.methods.job import Job
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, TrainingOptions
@@ -31,6 +32,7 @@ def fit(
     auto: AutoOptions | None = None,
     settings: MethodOptions | None = None,
     options: TrainingOptions | None = None,
+    **keywords: Unpack[FitKeywords],
 ) -> Predictor:
     """Train a classifier for a task.
 
@@ -41,17 +43,35 @@ def fit(
         model: A hub name or a folder. By default, the method's own choice.
         dev: Labelled rows to measure the run on. They pick the best step of a method that trains weights.
         unlabeled: Rows to learn or calibrate on, as the method does.
-        prompt: What the model is asked.
+        prompt: Some of the keywords, as an object that several calls can share. So are the next three.
         auto: The models that auto may use.
         settings: The settings of single methods.
-        options: How to train, and where to write the run. Under a launcher, the ranks train weights together if
-            there is a `save_dir`. Any other call works alone, unless it has options for ranks.
+        options: How to train, and where to write the run.
+        **keywords: Any option of `flagprompt train`, with underscores, such as `steps=100`, `pattern=1` or
+            `save_dir="run"`. Under a launcher, the ranks train weights together if there is a `save_dir`. Any other
+            call works alone, unless it has options for ranks.
+
+    Returns:
+        The trained predictor. It is also saved in `save_dir`, if that is given.
 
     Raises:
-        FlagpromptError: The input is at fault, or the method has no use for an option.
+        FlagpromptError: If the input is at fault, or the method has no use for an option.
+
+    Example:
+        >>> from flagprompt import load_task
+        >>> task = load_task("examples/tickets/task.toml")
+        >>> predictor = fit(task, task.read("examples/tickets/train.csv"), method="finetune", steps=2)
+        >>> predictor.training["kept_step"], predictor.predict(["The parcel never came."])[0].label in task.labels
+        (2, True)
     """
-    task, options = load_task(task), TrainingOptions.given(options)
-    groups = PromptOptions.given(prompt), AutoOptions.given(auto), MethodOptions.given(settings)
+    for name in keywords.keys() - FitKeywords.__annotations__.keys():
+        raise unknown("option", name, sorted(FitKeywords.__annotations__))
+    task, options = load_task(task), TrainingOptions.given(options, keywords)
+    groups = (
+        PromptOptions.given(prompt, keywords),
+        AutoOptions.given(auto, keywords),
+        MethodOptions.given(settings, keywords),
+    )
     dev, unlabeled = None if dev is None else task.examples(dev), task.examples(unlabeled, with_labels=False)
     job = Job(task, model, task.examples(train), dev, unlabeled, *groups, options)
     may_train = not isinstance(method, str) or traits_of(method).trains_weights

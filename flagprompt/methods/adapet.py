@@ -70,7 +70,7 @@ def _answer_verdicts(batch: Batch, record: Record) -> dict[int, bool]:
     assert record.target is not None
     labels = record.answer_labels
     verdicts = {index: record.target[label] > 0 for index, label in enumerate(labels)}
-    is_shared = [batch.kind == "choice" and labels.count(label) > 1 for label in labels]
+    is_shared = [batch.is_choice and labels.count(label) > 1 for label in labels]
     return {index: is_right for index, is_right in verdicts.items() if not (is_right and is_shared[index])}
 
 

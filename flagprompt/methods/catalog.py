@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 from flagprompt.errors import FlagpromptError, listing, unknown
 from flagprompt.options import AutoOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.tasks import Task
+from flagprompt.tasks.kinds import CHOICE, MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind
 
 
 class Traits(NamedTuple):
     module: str  # in this package; it has the method's `fit(job)`
     options: frozenset[str]
     patterns: Literal["none", "one", "together"]  # how an experiment hands it a list of them
-    kinds: tuple[str, ...] = ("single-label", "multi-label", "regression", "choice")
+    kinds: tuple[Kind, ...] = (SINGLE_LABEL, MULTI_LABEL, REGRESSION, CHOICE)
     # What it does with unlabeled rows. To calibrate on them, a trained model must be told.
     unlabeled: Literal["calibrates if told", "calibrates", "may learn", "needs"] = "calibrates if told"
 
@@ -36,10 +37,10 @@ METHODS = {
     ),
     "finetune": Traits("finetune", _TRAINED | {"demonstrations"}, "one"),
     "supervised": Traits("supervised", _TRAINED - {"pattern", "input_form"}, "none"),
-    "adapet": Traits("adapet", _TRAINED - {"balance"} | {"mask_ratio"}, "one", ("single-label", "choice")),
-    "pet": Traits("pet.pet", _PET, "together", ("single-label", "regression", "choice"), "needs"),
+    "adapet": Traits("adapet", _TRAINED - {"balance"} | {"mask_ratio"}, "one", (SINGLE_LABEL, CHOICE)),
+    "pet": Traits("pet.pet", _PET, "together", (SINGLE_LABEL, REGRESSION, CHOICE), "needs"),
     "ipet": Traits(
-        "pet.ipet", _PET | {"generations", "growth", "teacher_share"}, "together", ("single-label", "choice"), "needs"
+        "pet.ipet", _PET | {"generations", "growth", "teacher_share"}, "together", (SINGLE_LABEL, CHOICE), "needs"
     ),
 }
 

@@ -15,6 +15,7 @@ from flagprompt.cloze import Batch, probe_strategy
 from flagprompt.cloze.default_patterns import probes
 from flagprompt.cloze.filling import fill
 from flagprompt.errors import FlagpromptError, listing, unknown
+from flagprompt.io.cells import as_text
 from flagprompt.models import ClozeModel, Hardware
 from flagprompt.models.batching import TokenBudget
 from flagprompt.models.scoring import in_batches
@@ -22,7 +23,6 @@ from flagprompt.options import DEFAULT_MODEL, PromptOptions, ScoringOptions
 from flagprompt.predictors.base import Array, log_softmax
 from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.data.training_rows import training_rows
-from flagprompt.tasks.examples import as_text
 from flagprompt.tasks.pattern import parse_pattern
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import counted, log, progress
@@ -61,7 +61,7 @@ def search_label_words(
         The task, with the new PVPs in place of its own.
     """
     prompt, options = prompt or PromptOptions(), options or ScoringOptions()
-    if task.kind != "single-label" or current_launch() is not None:
+    if not task.is_single_label or current_launch() is not None:
         raise FlagpromptError("label words are searched for a single-label task, in one process")
     if method not in get_args(Search):
         raise unknown("search method", method, get_args(Search))

@@ -11,7 +11,7 @@ from flagprompt.predictors.zero_shot import zero_shot
 
 
 def fit(job: Job) -> Predictor:
-    if job.unlabeled and (job.prompt.calibrate is False or job.task.kind != "single-label"):
+    if job.unlabeled and (job.prompt.calibrate is False or not job.task.is_single_label):
         raise FlagpromptError("zero-shot uses unlabeled rows only to calibrate, and here it doesn't; leave them out")
     if job.options.seed and not job.settings.demonstrations:
         raise FlagpromptError("the method zero-shot has no use for --seed, except to draw --demonstrations")

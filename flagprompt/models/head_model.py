@@ -10,13 +10,13 @@ from transformers import AutoModelForSequenceClassification
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
+from flagprompt.io.cells import as_text
 from flagprompt.models.base import ClozeOutput, Model
 from flagprompt.models.families.detection import find_family
 from flagprompt.models.families.layout import Shape
 from flagprompt.models.families.masked import encoder_inputs
 from flagprompt.models.loading import check_files, check_none_missing, load_network
 from flagprompt.tasks import Task
-from flagprompt.tasks.examples import as_text
 from flagprompt.utils.hub import fetch
 
 
@@ -41,7 +41,7 @@ class HeadModel(Model):
             form = family.plain_form(vocabulary)
         model = cls(source, family, TokenizerAdapter(vocabulary, form))
         model._must_have_head = trained
-        names = ["score"] if task.kind == "choice" else [as_text(label) for label in task.outcomes]
+        names = ["score"] if task.is_choice else [as_text(label) for label in task.outcomes]
         family.config.id2label = dict(enumerate(names))
         family.config.label2id = {name: index for index, name in enumerate(names)}
         if form.left_to_right:
@@ -72,12 +72,12 @@ class HeadModel(Model):
         network = self.network
         inputs = {name: sent(tensor, self.hardware.device) for name, tensor in inputs.items()}
         scores = self._run(lambda: network(**inputs).logits).float()
-        if batch.kind == "choice":
+        if batch.is_choice:
             by_example = scores[:, 0].split([len(record.answers) for record in batch.records])
             scores = torch.nn.utils.rnn.pad_sequence(list(by_example), batch_first=True)
         return ClozeOutput.of(batch, scores)
 
 
 def _rows(batch: Batch, record: Record) -> list[list[int]]:
-    answers = record.answers if batch.kind == "choice" else [()]
+    answers = record.answers if batch.is_choice else [()]
     return [[*record.before, *answer, *record.after] for answer in answers]

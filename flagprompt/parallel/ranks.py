@@ -10,8 +10,7 @@ from functools import cache
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor
-from torch import distributed as dist
+from torch import Tensor, distributed as dist
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import Hardware

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from flagprompt.errors import FlagpromptError, require, unknown
+from flagprompt.io.cells import as_text
 from flagprompt.tasks import Example, Prediction, Task
-from flagprompt.tasks.examples import as_text
 from flagprompt.utils.plots import drawing
 
 _BINS = 10
@@ -29,18 +29,18 @@ class Analysis:
 
 def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction], mistakes: int = 10) -> Analysis:
     """`examples` all have a label. One with no prediction is a miss, and is in no column of the confusion matrix."""
-    if task.kind == "regression":
+    if task.is_regression:
         return Analysis([], None, [], None, {})
     pairs = list(zip(examples, predictions, strict=True))
     is_right = np.array([_is_right(task, *pair) for pair in pairs])
     confidences = np.array([prediction.confidence or 0 for prediction in predictions])
-    is_rated = np.array([prediction.label is not None and task.kind != "multi-label" for prediction in predictions])
+    is_rated = np.array([prediction.label is not None and not task.is_multi_label for prediction in predictions])
     wrong = [pairs[index] for index in np.argsort(-confidences, kind="stable") if not is_right[index]]
     flags = np.array([prediction.doubt or "" for prediction in predictions])
     cells = Counter((example.label, prediction.label) for example, prediction in pairs)
-    has_matrix = task.kind == "single-label" and len(task.labels) <= _MOST_LABELS_IN_A_MATRIX
+    has_matrix = task.is_single_label and len(task.labels) <= _MOST_LABELS_IN_A_MATRIX
     return Analysis(
-        classes=[] if task.kind == "choice" else _classes(task, pairs),
+        classes=[] if task.is_choice else _classes(task, pairs),
         confusion=[[cells[true, guess] for guess in task.labels] for true in task.labels] if has_matrix else None,
         mistakes=[_mistake(*pair) for pair in wrong[:mistakes]],
         calibration_error=calibration_error(confidences[is_rated], is_right[is_rated]) if is_rated.any() else None,
@@ -60,7 +60,7 @@ def calibration_error(confidences: Any, is_right: Any) -> float:
 def _is_right(task: Task, example: Example, prediction: Prediction) -> bool:
     if prediction.label is None:
         return False
-    if task.kind == "multi-label":
+    if task.is_multi_label:
         return set(prediction.labels) == set(example.right_labels)
     return prediction.label in example.right_labels
 
@@ -94,7 +94,7 @@ def _mistake(example: Example, prediction: Prediction) -> dict[str, Any]:
 def check_picture(task: Task, path: Path) -> None:
     if path.suffix.lower() not in _PICTURES:
         raise FlagpromptError(f"{path}: {unknown('picture type', path.suffix, _PICTURES)}")
-    if task.kind != "single-label" or len(task.labels) > _MOST_DRAWN_LABELS:
+    if not task.is_single_label or len(task.labels) > _MOST_DRAWN_LABELS:
         raise FlagpromptError(
             f"a confusion matrix is drawn for single-label tasks of up to {_MOST_DRAWN_LABELS} labels"
         )

@@ -16,6 +16,7 @@ from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
+from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
 from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, labelled_rows, require_whole
 from flagprompt.utils.reporting import counted, log, progress
@@ -50,7 +51,7 @@ class Predictor(ABC):
     task: Task
     options: ScoringOptions = field(default_factory=ScoringOptions)
     doubt: DoubtOptions = field(default_factory=DoubtOptions)
-    training: dict[str, Any] | None = field(default=None, repr=False)  # the settings and history of its training
+    training: TrainingRecord | None = field(default=None, repr=False)
     trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # their folded digests
 
     @abstractmethod
@@ -100,7 +101,7 @@ class Predictor(ABC):
         labelled = labelled_rows(examples)
         predictions = self.predict(labelled) if predictions is None else predictions
         # A row with no text is a miss, but a correlation needs a number for it.
-        guesses = [each.forced if self.task.kind == "regression" else each.label for each in predictions]
+        guesses = [each.forced if self.task.is_regression else each.label for each in predictions]
         values = compute_metrics(self.task, guesses, labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
@@ -133,9 +134,9 @@ class Predictor(ABC):
     def _loss(self, prediction: Prediction, example: Example) -> float:
         """Squared error for regression, else the negative log-probability of being right."""
         shares, right = prediction.probabilities, example.right_labels
-        if self.task.kind == "regression":
+        if self.task.is_regression:
             return (cast(float, prediction.forced) - float(right[0])) ** 2
-        if self.task.kind == "multi-label":
+        if self.task.is_multi_label:
             return -sum(math.log(max(share if label in right else 1 - share, 1e-30)) for label, share in shares.items())
         return -math.log(max(sum(shares.get(label, 0) for label in right), 1e-30))
 
@@ -152,7 +153,7 @@ def as_example(task: Task, item: Input) -> Example:
 
 
 def decide(task: Task, example: Example, scored: Scored) -> Prediction:
-    is_multi = task.kind == "multi-label"
+    is_multi = task.is_multi_label
     probabilities = np.exp(log_sigmoid(scored.scores) if is_multi else log_softmax(scored.scores))
     if task.range is not None:
         return Prediction(float(probabilities @ task.range), {}, scored.cut)

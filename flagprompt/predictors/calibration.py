@@ -17,7 +17,7 @@ _MOST_ROWS = 256
 
 
 def check_calibratable(task: Task) -> None:
-    if task.kind != "single-label":
+    if not task.is_single_label:
         raise FlagpromptError(f"a {task.kind} task has no label prior to calibrate")
 
 

@@ -34,6 +34,6 @@ class Scorer(Predictor):
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         [records] = encoded
         rows = [reading.scores + (self.calibration or 0) for reading in self.read(records, options, advance)]
-        if self.task.kind == "multi-label" and self.strategy.pvp.verbalizer:
+        if self.task.is_multi_label and self.strategy.pvp.verbalizer:
             rows = [yes_scores(log_softmax(row), len(row)) for row in rows]
         return [Scored(row, bool(record.cut)) for row, record in zip(rows, records.records, strict=True)]

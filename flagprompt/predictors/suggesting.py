@@ -17,7 +17,7 @@ def rows_to_label(
     predictor: Predictor, inputs: Iterable[Input], count: int = 20, sample: int = 2000, seed: int = 0
 ) -> list[tuple[Example, Prediction]]:
     """The closest calls in a sample of the unlabeled rows, spread over the pairs of labels that they lie between."""
-    if predictor.task.kind == "regression":
+    if predictor.task.is_regression:
         raise FlagpromptError("a regression run gives no probabilities by which to rank rows")
     examples = (as_example(predictor.task, item) for item in inputs)
     fresh = (row for row in examples if row.label is None and not predictor.was_trained_on(row))

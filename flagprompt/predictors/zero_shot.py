@@ -24,7 +24,7 @@ def zero_shot(
     """A predictor from a task's PVPs and a frozen model. `unlabeled` rows give a better calibration."""
     task, prompt, options = load_task(task), prompt or PromptOptions(), options or ScoringOptions()
     Hardware.choose(options)  # fails before anything is downloaded
-    calibrates = prompt.calibrate or (prompt.calibrate is None and task.kind == "single-label")
+    calibrates = prompt.calibrate or (prompt.calibrate is None and task.is_single_label)
     if unlabeled and not calibrates:
         raise FlagpromptError(
             "unlabeled rows serve only to calibrate, which is off; add --calibrate, or leave them out"

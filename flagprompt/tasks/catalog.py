@@ -15,11 +15,34 @@ _BUILTIN = Path(__file__).with_name("builtin")
 
 
 def builtin_tasks() -> list[str]:
+    """List the tasks that come with the package.
+
+    Returns:
+        Their names, as `load_task` takes them.
+
+    Example:
+        >>> "rte" in builtin_tasks()
+        True
+    """
     return sorted(path.stem for path in _BUILTIN.glob("*.toml"))
 
 
 def load_task(task: str | Path | Task) -> Task:
-    """`task` is a built-in name, such as `rte` or `SST-2`, or the path of a TOML file."""
+    """Get a built-in task, or read a task file.
+
+    Args:
+        task: A built-in name, such as `rte` or `SST-2`, or the path of a TOML file. A `Task` is passed through.
+
+    Returns:
+        The task.
+
+    Raises:
+        FlagpromptError: If there is no such task, or the file is at fault.
+
+    Example:
+        >>> load_task("SST-2").pvps[0].pattern
+        '{sentence} It was {mask}.'
+    """
     if isinstance(task, Task):
         return task
     path = Path(task)

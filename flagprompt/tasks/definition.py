@@ -13,6 +13,7 @@ from flagprompt.errors import FlagpromptError, listing, located, unknown
 from flagprompt.io.cells import as_text
 from flagprompt.tasks.benchmarks.readers import READERS
 from flagprompt.tasks.examples import Example, Label, label_key, loose_key
+from flagprompt.tasks.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind, OfAKind
 from flagprompt.tasks.label_sets import listed, split_labels
 from flagprompt.tasks.pattern import check_field_name, parse_pattern
 from flagprompt.tasks.pvp import PVP, check_types
@@ -20,7 +21,7 @@ from flagprompt.utils import limits
 
 # What test files hold where the label is withheld, and MNLI where its annotators disagreed.
 PLACEHOLDERS = {"", "-1", "-"}
-_USUAL_METRICS = {"regression": ("pearson", "spearman"), "multi-label": ("micro_f1", "macro_f1", "accuracy")}
+_USUAL_METRICS = {REGRESSION: ("pearson", "spearman"), MULTI_LABEL: ("micro_f1", "macro_f1", "accuracy")}
 
 
 class HubData(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -33,11 +34,13 @@ class HubData(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
             raise FlagpromptError(f"a path on the hub is OWNER/NAME, not {self.path!r:.80}")
 
 
-class TaskDefinition(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, dict=True):
+class TaskDefinition(
+    Struct, OfAKind, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True, dict=True
+):
     name: str
     fields: tuple[str, ...]
     description: str = ""
-    kind: Literal["single-label", "multi-label", "regression", "choice"] = "single-label"
+    kind: Kind = SINGLE_LABEL
     pair: bool | None = None
     label: str = "label"
     labels: tuple[str | bool | int, ...] = ()
@@ -68,7 +71,7 @@ class TaskDefinition(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
                 for demonstration in pvp.demonstrations:
                     if demonstration.fields.keys() != set(self.fields):
                         raise FlagpromptError(f"a demonstration needs just the fields {listing(self.fields)}")
-                if self.kind != "choice":
+                if not self.is_choice:
                     pvp.phrases(self.outcomes)
                 elif pvp.verbalizer:
                     raise FlagpromptError("a choice task takes its answers from each row, so it has no verbalizer")
@@ -91,16 +94,16 @@ class TaskDefinition(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         limits.LABELS.check(len(self.labels), "the task")
         for label in self.labels:
             limits.ANSWER.check(len(as_text(label)), "a label")
-        if self.kind == "regression":
+        if self.is_regression:
             if self.labels or self.range is None or not -math.inf < self.range[0] < self.range[1] < math.inf:
                 raise FlagpromptError("a regression task needs range = [lowest, highest], and no labels")
         elif self.range is not None:
             raise FlagpromptError('range is only for kind = "regression"')
-        if self.kind in ("single-label", "multi-label") and len(self.labels) < 2:
+        if self.has_classes and len(self.labels) < 2:
             raise FlagpromptError("labels must list at least two labels")
-        if self.allow_empty and self.kind != "multi-label":
+        if self.allow_empty and not self.is_multi_label:
             raise FlagpromptError('allow_empty is only for kind = "multi-label"')
-        if (self.kind == "choice") != bool(self.choices or (self.reader and READERS[self.reader].gives_choices)):
+        if (self.is_choice) != bool(self.choices or (self.reader and READERS[self.reader].gives_choices)):
             raise FlagpromptError('kind = "choice" goes together with choices, the columns that hold the answers')
         if self.choices and self.labels and len(self.choices) != len(self.labels):
             raise FlagpromptError("a choice task's labels name its choices in order, so their numbers must match")
@@ -125,11 +128,11 @@ class TaskDefinition(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     @property
     def outcomes(self) -> tuple[Label, ...]:
         """What a verbalizer has words for: the labels, or the two ends of a regression task's range."""
-        return ("low", "high") if self.kind == "regression" else self.labels
+        return ("low", "high") if self.is_regression else self.labels
 
     def outcomes_of(self, example: Example) -> tuple[Label, ...]:
         """The labels between which an example is decided."""
-        if self.kind == "choice":
+        if self.is_choice:
             offered = dict.fromkeys(choice.label for choice in example.choices)
             return self.labels or tuple(offered)
         return self.outcomes
@@ -141,15 +144,15 @@ class TaskDefinition(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         if self.range is not None:
             share = (self._parse_number(example.label) - self.range[0]) / (self.range[1] - self.range[0])
             return (1 - share, share)
-        if self.kind == "single-label" and example.label in self._targets:
+        if self.is_single_label and example.label in self._targets:
             return self._targets[example.label]
-        offered = [choice.label for choice in example.choices] if self.kind == "choice" else self.labels
-        is_known = all if self.kind == "multi-label" else any
+        offered = [choice.label for choice in example.choices] if self.is_choice else self.labels
+        is_known = all if self.is_multi_label else any
         if not is_known(label in offered for label in example.right_labels):
             raise unknown("label", example.label, offered)
         right = set(example.right_labels)
         target = tuple(1.0 if outcome in right else 0.0 for outcome in self.outcomes_of(example))
-        return self._targets.setdefault(example.label, target) if self.kind == "single-label" else target
+        return self._targets.setdefault(example.label, target) if self.is_single_label else target
 
     @cached_property
     def _targets(self) -> dict[Any, tuple[float, ...]]:
@@ -179,7 +182,7 @@ class TaskDefinition(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     def parse_cell(self, cell: Any) -> Label | tuple[Label, ...] | None:
         """A row's label, or in a multi-label task, its labels in the task's order. An empty list there has none."""
-        if self.kind != "multi-label":
+        if not self.is_multi_label:
             is_known = type(cell) is str and cell in self._labels_by_key
             return self._labels_by_key[cell] if is_known else self.parse_label(cell)
         items = split_labels(cell, self.has_label)
@@ -203,7 +206,7 @@ class TaskDefinition(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         is_in_range = key == "-1" and self.range is not None and self.range[0] <= -1 <= self.range[1]
         if key in PLACEHOLDERS and not is_in_range:
             return None
-        if self.kind == "regression":
+        if self.is_regression:
             return self._parse_number(inner)
         raise unknown("label", as_text(cell).strip(), map(as_text, self.labels))
 

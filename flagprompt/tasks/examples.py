@@ -33,7 +33,18 @@ def loose_key(value: Any) -> str:
 
 
 class Choice(NamedTuple):
-    """An answer that a row brings, and the label that picking it stands for."""
+    """One of the answers that a row of a choice task brings.
+
+    Attributes:
+        text: The words that fill the blank.
+        label: The label that picking this answer stands for.
+
+    Example:
+        >>> from flagprompt import Example
+        >>> row = Example({"text": "The road is wet"}, 0, (Choice("it rained", 0), Choice("it was hot", 1)))
+        >>> row.choices[row.label].text
+        'it rained'
+    """
 
     text: str
     label: Label
@@ -48,16 +59,31 @@ def check_choices(choices: Sequence[Choice]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One thing to classify. `label` is None if unknown, and a tuple where several may be right."""
+    """One row to classify or to learn from.
+
+    Attributes:
+        fields: The text of each of the task's fields.
+        label: None if it is unknown, and a tuple where several labels are right.
+        choices: In a choice task, the row's answers.
+        group: Rows with one group, such as a question's answers, are judged together by the metric `em`.
+        id: The example's own number, where one row of a file holds several examples.
+        place: Its file and line, for messages.
+        cells: All of a streamed row's cells, which a table of predictions repeats.
+        soft_label: Each label's probability. Training takes it over `label`.
+
+    Example:
+        >>> Example({"text": "A fine film."}, "positive").right_labels
+        ('positive',)
+    """
 
     fields: Mapping[str, str]
     label: Label | tuple[Label, ...] | None = None
     choices: tuple[Choice, ...] = ()
-    group: str | None = None  # examples that a metric judges together, such as one question's answers
-    id: Any = None  # set where a file's row holds several examples
+    group: str | None = None
+    id: Any = None
     place: str = field(default="", compare=False)
-    cells: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # a streamed row's own
-    soft_label: tuple[float, ...] | None = None  # each outcome's probability; training takes it over `label`
+    cells: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    soft_label: tuple[float, ...] | None = None
 
     @property
     def right_labels(self) -> tuple[Label, ...]:
@@ -136,14 +162,28 @@ NOT_SURE, FITS_NONE, NO_TEXT = "not sure", "fits none", "no text"
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """For regression, `label` is the value and there are no probabilities. In a multi-label task it is a tuple."""
+    """What a predictor says of one row.
 
-    label: Label | tuple[Label, ...] | None  # None for a row with no text
+    Attributes:
+        label: The best label. It is a tuple in a multi-label task, the value in a regression, and None for a row
+            with no text.
+        probabilities: Each label's probability. A regression has none.
+        cut: Whether the input was shortened to fit the model.
+        doubt: None, `not sure`, `fits none` or `no text`.
+        fit: For an auto run, the share of the labelled rows that were less typical of their labels than this row.
+        withheld: For a row with no text, the label that the model would have given.
+
+    Example:
+        >>> Prediction("bug", {"billing": 0.25, "bug": 0.75}).confidence
+        0.75
+    """
+
+    label: Label | tuple[Label, ...] | None
     probabilities: dict[Label, float]
-    cut: bool = False  # whether the input was shortened to fit
-    doubt: str | None = None  # NOT_SURE, FITS_NONE or NO_TEXT
-    fit: float | None = None  # the share of rows of the known labels that are less typical than this one
-    withheld: Label | tuple[Label, ...] | None = None  # for a row with no text, what the model would have said
+    cut: bool = False
+    doubt: str | None = None
+    fit: float | None = None
+    withheld: Label | tuple[Label, ...] | None = None
 
     @property
     def forced(self) -> Label | tuple[Label, ...] | None:

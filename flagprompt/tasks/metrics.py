@@ -9,6 +9,7 @@ from typing import Any
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.tasks.definition import TaskDefinition
 from flagprompt.tasks.examples import Example, Label, Prediction
+from flagprompt.tasks.kinds import MULTI_LABEL, REGRESSION, Kind
 
 # The form of a user's own metric. Higher is better.
 Metric = Callable[[Sequence[Prediction], Sequence[Example]], float]
@@ -102,11 +103,11 @@ _ANY_ANSWERS: _Metrics = {"accuracy": _accuracy, "f1": _f1, "em": _exact_match}
 _FIXED_LABELS = {**_ANY_ANSWERS, "f1a": _f1, "macro_f1": _mean_f1, "mcc": _matthews, "gender_parity": _gender_parity}
 
 
-def _metrics_for(kind: str, labels: _Labels) -> _Metrics:
-    return {"regression": _REGRESSION, "multi-label": _LABEL_SETS}.get(kind, _FIXED_LABELS if labels else _ANY_ANSWERS)
+def _metrics_for(kind: Kind, labels: _Labels) -> _Metrics:
+    return {REGRESSION: _REGRESSION, MULTI_LABEL: _LABEL_SETS}.get(kind, _FIXED_LABELS if labels else _ANY_ANSWERS)
 
 
-def check_metric(name: str, kind: str, labels: _Labels) -> None:
+def check_metric(name: str, kind: Kind, labels: _Labels) -> None:
     if name not in _metrics_for(kind, labels):
         raise unknown(f"metric for this {kind} task", name, _metrics_for(kind, labels))
 

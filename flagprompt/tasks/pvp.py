@@ -7,8 +7,9 @@ from typing import Literal, get_args, get_origin, get_type_hints
 from msgspec import Struct, ValidationError, convert, structs
 
 from flagprompt.errors import FlagpromptError, listing, unknown
+from flagprompt.io.cells import as_text
 from flagprompt.io.frames import as_list
-from flagprompt.tasks.examples import Label, as_text, label_key
+from flagprompt.tasks.examples import Label, label_key
 from flagprompt.utils import limits
 
 
@@ -38,13 +39,31 @@ class Demonstration(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A pattern-verbalizer pair: a sentence with a blank, and the words that each label would fill it with.
+
+    Attributes:
+        pattern: Text with `{field}` slots and one `{mask}`. docs/tasks.md has the whole language.
+        verbalizer: For each label, a phrase or a list of phrases. A choice task has none.
+        score: How an answer's tokens are added up: their `mean`, their `sum`, or the sum over the `prefix` that
+            tells it from the other answers.
+        decoding: Whether a masked model fills several masks in `parallel`, or `stepwise` as PET does.
+        list_options: Whether an instruction ends with the answers on offer.
+        source: Whom to credit.
+        demonstrations: Solved rows that stand before every input.
+
+    Example:
+        >>> pvp = PVP("{text} It was {mask}.", {"negative": "terrible", "positive": ["great", "good"]})
+        >>> pvp.phrases(["negative", "positive"])
+        [['terrible'], ['great', 'good']]
+    """
+
     pattern: str
     verbalizer: dict[str, str | list[str]] = {}
-    score: Literal["mean", "sum", "prefix"] = "mean"  # over an answer's tokens, or those that tell it from the rest
-    decoding: Literal["parallel", "stepwise"] = "parallel"  # how a masked model fills several masks
-    list_options: bool = True  # whether an instruction ends with the answers on offer
+    score: Literal["mean", "sum", "prefix"] = "mean"
+    decoding: Literal["parallel", "stepwise"] = "parallel"
+    list_options: bool = True
     source: str = ""
-    demonstrations: tuple[Demonstration, ...] = ()  # they stand before every input
+    demonstrations: tuple[Demonstration, ...] = ()
 
     def __post_init__(self) -> None:
         check_types(self)

@@ -7,26 +7,41 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.tasks.examples import Example, as_text
+from flagprompt.io.cells import as_text
+from flagprompt.tasks.examples import Example
 from flagprompt.tasks.task import Task
 from flagprompt.utils.reporting import counted, log
 
 
 def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int = 0) -> list[Example]:
-    """Draw `shots` rows of each label, in the file's order.
+    """Draw a few-shot sample, stratified by label.
 
-    Regression rows count as two labels, split at their median, and a multi-label row as its first label.
-    A choice task gives `shots` rows in all.
+    Regression rows count as two labels, split at their median, and a multi-label row counts as its first label.
+
+    Args:
+        task: The rows' task.
+        examples: The rows to draw from. Those with no label are never drawn.
+        shots: How many rows of each label to draw. A choice task gets that many in all.
+        seed: The seed of the draw.
+
+    Returns:
+        The drawn rows, in their given order.
+
+    Example:
+        >>> from flagprompt import read_labelled
+        >>> task, rows = read_labelled("examples/tickets/train.csv")
+        >>> len(sample_shots(task, rows, shots=2)) == 2 * len(task.labels)
+        True
     """
     if shots < 1:
         raise FlagpromptError(f"shots must be at least 1, not {shots}")
     labels = {index: example.right_labels[0] for index, example in enumerate(examples) if example.right_labels}
-    middle = median(map(float, labels.values())) if task.kind == "regression" and labels else 0
+    middle = median(map(float, labels.values())) if task.is_regression and labels else 0
     strata: dict[str, list[int]] = defaultdict(list)
     for index, label in labels.items():
-        if task.kind == "regression":
+        if task.is_regression:
             label = "high" if float(label) > middle else "low"
-        strata["any" if task.kind == "choice" else as_text(label)].append(index)
+        strata["any" if task.is_choice else as_text(label)].append(index)
 
     generator = random.Random(seed)
     drawn: list[int] = []

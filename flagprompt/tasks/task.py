@@ -22,7 +22,7 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
 
     Its attributes are the keys of a task file, which docs/tasks.md lists. `load_task` reads one.
 
-    Args:
+    Attributes:
         name: What runs and reports call the task.
         fields: The columns with text, as the patterns name them.
         labels: Strings, whole numbers or booleans. Predictions come back in this form.

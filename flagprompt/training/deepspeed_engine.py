@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch import distributed as dist
+from torch import Tensor, distributed as dist, nn
 
 from flagprompt.cloze import Batch
 from flagprompt.models import Hardware

@@ -44,7 +44,7 @@ def check_scores_suffice(objective: Objective, model: Model, records: Batch) -> 
     A loss's own prediction for a row is the label at which it is lowest.
     """
     rows = records.records[:: math.ceil(len(records) / _MOST_ROWS)]
-    rows = tuple(replace(row, target=_hard_target(row, records.kind)) for row in rows)
+    rows = tuple(replace(row, target=_hard_target(row, records.is_multi_label)) for row in rows)
     objective.to(model.hardware.device)
     plain = _rights(LabelLoss(), model, records.of(rows))
     if all(plain):
@@ -84,9 +84,9 @@ def _graph(tensor: Tensor) -> set[Any]:
     return seen
 
 
-def _hard_target(row: Record, kind: str) -> Target:
+def _hard_target(row: Record, is_multi_label: bool) -> Target:
     assert row.target is not None
-    return row.target if kind == "multi-label" else tuple(float(share == max(row.target)) for share in row.target)
+    return row.target if is_multi_label else tuple(float(share == max(row.target)) for share in row.target)
 
 
 def _rights(objective: Objective, model: Model, records: Batch) -> list[bool]:

@@ -63,7 +63,7 @@ class LabelLoss(Objective):
 
     @classmethod
     def usual(cls, records: Batch, balance: bool | None) -> Self:
-        return cls.balanced(records.records) if balance is not False and records.kind == "single-label" else cls()
+        return cls.balanced(records.records) if balance is not False and records.is_single_label else cls()
 
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
         return self.of_scores(model(batch).scores, batch), len(batch)
@@ -72,10 +72,10 @@ class LabelLoss(Objective):
         """The sum of the rows' losses."""
         scores = batch.label_scores(answer_scores)  # [examples, labels]
         log_probabilities, targets = scores.log_softmax(-1), batch.targets(scores.device)
-        if batch.kind == "multi-label":
+        if batch.is_multi_label:
             scores = yes_scores(log_probabilities, scores.shape[1]) if batch.pvp.verbalizer else scores
             return functional.binary_cross_entropy_with_logits(scores, targets, reduction="sum")
-        if batch.kind == "choice":
+        if batch.is_choice:
             return -log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1).sum()
         if self.label_weights is not None:
             targets = targets * self.label_weights

@@ -21,5 +21,5 @@ def check_data_options(options: TrainingOptions, task: Task, has_dev: bool, own_
     for name, value in about_dev.items():
         if value and not has_dev:
             raise FlagpromptError(f"{name} needs dev rows to be measured on")
-    if options.balance is not None and task.kind != "single-label":
+    if options.balance is not None and not task.is_single_label:
         raise FlagpromptError(f"balance weighs the labels of a single-label task, and this is a {task.kind} task")

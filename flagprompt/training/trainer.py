@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.errors import FlagpromptError, require, unknown
+from flagprompt.keywords import TrainingKeywords
 from flagprompt.models import Hardware, Model
 from flagprompt.models.adapters import LEARNING_RATES
 from flagprompt.options import TrainingOptions
@@ -20,6 +21,7 @@ from flagprompt.predictors.runs.load import load_run
 from flagprompt.predictors.runs.manifest import read_manifest
 from flagprompt.predictors.runs.save import write_run
 from flagprompt.predictors.single import TorchScorer
+from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
@@ -44,7 +46,7 @@ class EarlierStages(NamedTuple):
 
     recipe: dict[str, Any]  # all that decides the method's result, in place of this training's settings
     labelled: Sequence[Example]  # the rows whose own labels the method saw
-    notes: dict[str, Any]
+    notes: TrainingRecord
 
 
 class Trainer:
@@ -62,7 +64,7 @@ class Trainer:
         *,
         objective: Objective | None = None,
         metrics: Mapping[str, Metric] | None = None,
-        **settings: Any,
+        **settings: Unpack[TrainingKeywords],
     ) -> None:
         for name in settings.keys() - TrainingOptions.names():
             raise unknown("option", name, sorted(TrainingOptions.names()))

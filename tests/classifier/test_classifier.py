@@ -180,7 +180,7 @@ def test_the_other_methods(tiny, cli, write, tmp_path, method, is_multi):
 def test_it_has_every_option_of_the_command_line():
     commands = typer.main.get_command(app).commands
     flags = {flag.name for name in ("train", "predict") for flag in commands[name].params}
-    as_arguments = {"train_file", "data", "sheet", "out", "run", "labels", "task_name", "describe", "submission"}
+    as_arguments = {"train_files", "data", "sheet", "out", "run", "labels", "task_name", "describe", "submission"}
     as_arguments |= {"encoding", "separator", "header_row"}  # of files, which an estimator never reads
     arguments = inspect.signature(ClozeClassifier.fit).parameters.keys()
     assert flags - as_arguments - arguments <= ClozeClassifier().get_params().keys()

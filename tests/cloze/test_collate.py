@@ -1,8 +1,7 @@
 from functools import cache
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from flagprompt import Choice, ClozeModel, Example, FlagpromptError, collate_strategy
 from flagprompt.cloze.truncation import share_out

@@ -31,7 +31,7 @@ def fit(job: Job) -> Predictor:
         )
     models: list[Model]
     make: Callable[[], Predictor]
-    if job.task.kind == "choice":
+    if job.task.is_choice:
         _check_choice_options(job)
         job = replace(job, model=job.model or LANGUAGE_MODEL)
         models = [model := job.cloze_model()]
@@ -57,7 +57,7 @@ def fit(job: Job) -> Predictor:
 
 def _check_calibrate(job: Job, candidates: Sequence[Candidate]) -> None:
     has_label_words = any(each.view[0].strategy.pvp.verbalizer for each in candidates)
-    if job.prompt.calibrate is not None and (job.task.kind == "regression" or not has_label_words):
+    if job.prompt.calibrate is not None and (job.task.is_regression or not has_label_words):
         raise FlagpromptError(
             "auto calibrates only a language model's scores for the label words of classes, and here there are none; "
             "leave out --calibrate and --no-calibrate"

@@ -54,9 +54,9 @@ def _cloze_learner(scores: Array, folds: Folds, calibrate: bool) -> BaseLearner:
     scores, targets = scores[folds.validation.rows], folds.validation.targets
 
     def bias(rows: Array) -> Array:
-        if not calibrate or folds.kind == "regression":
+        if not calibrate or folds.is_regression:
             return np.zeros(scores.shape[1])
-        if folds.kind == "multi-label":
+        if folds.is_multi_label:
             return -scores[rows].mean(axis=0)
         return _balancing_bias(scores[rows], targets[rows])
 

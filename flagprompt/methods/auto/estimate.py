@@ -9,6 +9,7 @@ import numpy as np
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.stacking import LearnersByModel, select_stack
 from flagprompt.predictors.base import Scored, decide
+from flagprompt.predictors.training_record import Estimate
 from flagprompt.tasks import Example, Prediction, Task, compute_metrics
 
 # The rows that have one text, each with the label predicted for it. There are several where their own labels differ.
@@ -17,9 +18,7 @@ _Group = list[tuple[Any, Example]]
 _RESAMPLES, _MOST_RESAMPLED = 200, 2000
 
 
-def cross_validate(
-    task: Task, rows: Sequence[Example], by_model: LearnersByModel, folds: Folds
-) -> dict[str, Any] | None:
+def cross_validate(task: Task, rows: Sequence[Example], by_model: LearnersByModel, folds: Folds) -> Estimate | None:
     """The estimate from out-of-fold scores, or None if most rows' labels occur in no other fold.
 
     The models are selected and weighted again without each fold, so that the selection can't flatter the estimate.
@@ -34,7 +33,7 @@ def cross_validate(
     return estimate(task, rows, (decide(task, row, Scored(own, False)) for row, own in zip(rows, scores, strict=True)))
 
 
-def estimate(task: Task, rows: Sequence[Example], predictions: Iterable[Prediction]) -> dict[str, Any]:
+def estimate(task: Task, rows: Sequence[Example], predictions: Iterable[Prediction]) -> Estimate:
     """A metric and its 95% interval, from predictions that were made without the rows' labels.
 
     Rows with the same text are one observation.
@@ -45,7 +44,7 @@ def estimate(task: Task, rows: Sequence[Example], predictions: Iterable[Predicti
     for row, prediction in zip(rows, predictions, strict=True):
         by_text[row.folded_digest()].append((prediction.label, row))
     groups = [by_text[digest] for digest in sorted(by_text)]
-    if task.kind in ("multi-label", "regression"):
+    if task.is_multi_label or task.is_regression:
         name = task.metric_names[0]
         value, low, high = _bootstrapped(task, name, groups)
     else:

@@ -12,6 +12,7 @@ from flagprompt.errors import located
 from flagprompt.predictors.base import Array
 from flagprompt.tasks import Example, Task
 from flagprompt.tasks.examples import Label
+from flagprompt.tasks.kinds import Kind, OfAKind
 
 _MOST_FOLDS = 10
 _FOLDS_FOR_MANY_ROWS, _MANY_ROWS = 5, 1000
@@ -34,8 +35,8 @@ class Validation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Folds:
-    kind: str  # the task's
+class Folds(OfAKind):
+    kind: Kind  # the task's
     targets: csr_array  # [rows, labels]
     groups: Array  # [rows]: a hash that rows share if they have the same text
     numbers: Array  # [rows]: each one's fold
@@ -46,9 +47,9 @@ class Folds:
         targets, groups = _target_matrix(task, examples), np.array([row.folded_digest() for row in examples])
         _, first_of_group, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
         firsts = np.sort(first_of_group)
-        most = targets[firsts].sum(axis=0).max() if task.kind == "single-label" else len(firsts)
+        most = targets[firsts].sum(axis=0).max() if task.is_single_label else len(firsts)
         count = int(min(max(most, 2), _MOST_FOLDS if len(firsts) < _MANY_ROWS else _FOLDS_FOR_MANY_ROWS))
-        strata = targets.toarray()[:, 1] if task.kind == "regression" else np.ravel(targets.argmax(axis=1))
+        strata = targets.toarray()[:, 1] if task.is_regression else np.ravel(targets.argmax(axis=1))
         numbers = np.zeros(len(examples), dtype=int)
         numbers[firsts[np.argsort(strata[firsts], kind="stable")]] = np.arange(len(firsts)) % count
         return cls(task.kind, targets, groups, numbers[first_of_group[group_of_row]])
@@ -70,7 +71,7 @@ class Folds:
         rows = np.sort(np.argsort(self.groups, kind="stable")[: _MOST_HELD_OUT_SCORES // len(self.counts)])
         targets, numbers = self.targets[rows].toarray(), self.numbers[rows]
         weights, testable = np.ones(len(rows)), np.ones(len(rows), dtype=bool)
-        if self.kind == "single-label":
+        if self.is_single_label:
             weights = targets @ (self.counts[self.counts > 0].mean() / np.maximum(self.counts, 1))
             for number in np.unique(numbers):
                 elsewhere = self.targets[self.numbers != number].sum(axis=0)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -17,6 +16,7 @@ from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack, 
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
 from flagprompt.predictors.stacked import Head, StackedPredictor, ood_features
+from flagprompt.predictors.training_record import ChosenModel
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import log
 
@@ -82,7 +82,7 @@ def _build_head(stack: Stack, by_model: LearnersByModel, features: FeaturesByMod
     """The weighted learners as one head, with out-of-distribution statistics from the out-of-fold scores."""
     head = Head({}, stack.offset + sum(weight * learner.bias for learner, weight in stack.weights.items()))
     scores, testable = stack.held_out(), folds.validation.testable
-    detects_ood = folds.kind != "regression" and testable.sum() >= _FEWEST_OOD_ROWS
+    detects_ood = not folds.is_regression and testable.sum() >= _FEWEST_OOD_ROWS
     distances = {}
     for index, candidate in enumerate(stack.candidates):
         for learner in by_model[candidate]:
@@ -116,7 +116,7 @@ def _held_out_distances(scaled: Array, folds: Folds, predicted: Array) -> Array:
     return distances
 
 
-def _summary(stack: Stack, by_model: LearnersByModel) -> list[dict[str, Any]]:
+def _summary(stack: Stack, by_model: LearnersByModel) -> list[ChosenModel]:
     """Each model that was kept, with its learners' shares of the standard deviation of the scores."""
     spreads = {
         learner: weight * float((learner.held_out - learner.held_out.mean(axis=1, keepdims=True)).std())

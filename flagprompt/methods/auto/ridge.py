@@ -91,7 +91,7 @@ def _centred(folds: Folds, targets: Array, rows_summed: Array | float = 1.0) -> 
 
     The map is affine, so it also centres weighted sums of targets, given the sum of each one's weights.
     """
-    if folds.kind != "single-label":
+    if not folds.is_single_label:
         return targets - rows_summed * folds.counts / folds.targets.shape[0]
     # A label's rows add up, so a rare label needs higher targets to be predicted at all.
     weighted = targets * np.sqrt(folds.counts[folds.counts > 0].mean() / np.maximum(folds.counts, 1))

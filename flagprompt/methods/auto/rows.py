@@ -6,12 +6,12 @@ from itertools import accumulate, takewhile
 from pathlib import Path
 
 from flagprompt.errors import FlagpromptError
+from flagprompt.io.cells import as_text
 from flagprompt.methods.job import Job
 from flagprompt.models import EncoderModel
 from flagprompt.options import AutoOptions
 from flagprompt.tasks import Dataset, Example, Task
 from flagprompt.tasks.data.training_rows import training_rows
-from flagprompt.tasks.examples import as_text
 from flagprompt.tasks.sampling import sample_rows
 from flagprompt.utils.reporting import counted, log
 
@@ -29,8 +29,8 @@ def labelled_rows(job: Job) -> list[Example]:
             raise FlagpromptError(f"no labelled row of {source} has any text; name its column with --text-column")
         log.warning("left out %s with no text", counted(blank, "labelled row"))
         given = Dataset((row for row in given if not row.is_blank), f"{source} that has text", "", ())
-    rows = _distinct(task, training_rows(task, given, is_rest_used=task.kind != "choice"), job.options.seed)
-    if task.kind != "choice" and len({row.folded_digest() for row in rows}) == 1:
+    rows = _distinct(task, training_rows(task, given, is_rest_used=not task.is_choice), job.options.seed)
+    if not task.is_choice and len({row.folded_digest() for row in rows}) == 1:
         raise FlagpromptError(f"every labelled row of {source} has the same text; name its column with --text-column")
     return rows
 
@@ -65,11 +65,11 @@ def self_training_rows(job: Job, unlabeled: Sequence[Example], labelled: int) ->
 
 def takes_unlabeled(task: Task, model: str | Path | None, auto: AutoOptions) -> bool:
     """Whether unlabeled rows can have an effect: on the choice of models by language, or through self-training."""
-    return task.kind != "choice" and (not (model or auto.embedding_model) or _can_self_train(task, model))
+    return not task.is_choice and (not (model or auto.embedding_model) or _can_self_train(task, model))
 
 
 def _can_self_train(task: Task, model: str | Path | None) -> bool:
-    return task.kind == "single-label" and not task.is_pair and (not model or EncoderModel.is_one(model))
+    return task.is_single_label and not task.is_pair and (not model or EncoderModel.is_one(model))
 
 
 def _distinct(task: Task, examples: Sequence[Example], seed: int) -> list[Example]:
@@ -86,7 +86,7 @@ def _distinct(task: Task, examples: Sequence[Example], seed: int) -> list[Exampl
     seen: Counter[str] = Counter()
     placed = []
     for (_, label), row in distinct.items():
-        stratum = "" if task.kind == "regression" else label
+        stratum = "" if task.is_regression else label
         seen[stratum] += 1
         placed.append((seen[stratum], stratum, row))
     return [row for *_, row in sorted(placed, key=lambda each: each[:2])]

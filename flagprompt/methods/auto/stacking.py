@@ -79,7 +79,7 @@ def fit_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = True
     Their sum acts as an inverse temperature, so this also calibrates the probabilities.
     """
     learners = [learner for learners in by_model.values() for learner in learners]
-    is_multi, labels, validation = folds.kind == "multi-label", len(folds.counts), folds.validation
+    is_multi, labels, validation = folds.is_multi_label, len(folds.counts), folds.validation
     usable = np.flatnonzero(validation.testable & rows)
     used = usable[: max(_MOST_SCORES // labels, 500)]
     # [rows, labels, learners]
@@ -104,7 +104,7 @@ def fit_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = True
     found = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B", bounds=[(0, None)] * len(prior))
     if is_multi:
         offset = offset - found.x[-1]
-    elif folds.kind == "single-label":
+    elif folds.is_single_label:
         offset = np.log(folds.counts + _PSEUDO_COUNT)
     return Stack(list(by_model), dict(zip(learners, found.x.tolist(), strict=False)), offset, found.fun)
 

@@ -84,7 +84,7 @@ def from_labels(
         features = extract(job, used, calibration_rows(task, unlabeled)).values()
         named = {f"{index}.{name}": found[name] for index, found in enumerate(features) for name in found}
         head.bias = -log_softmax(head.scores(named)).mean(axis=0)
-    head.labels_compete[:] = task.kind == "multi-label"
+    head.labels_compete[:] = task.is_multi_label
     log.info("scoring by the labels' names, with %s", " and ".join(dict.fromkeys(each.model_name for each in used)))
     return StackedPredictor(task=task, options=options, views=[each.view for each in used], head=head)
 
@@ -93,7 +93,7 @@ def _check_arguments(task: Task, unlabeled: Sequence[Example], prompt: PromptOpt
     if unused := [f"--{name.replace('_', '-')}" for name in _OPTIONS_FOR_RANKS if name in options.changed()]:
         raise FlagpromptError(f"scoring by the labels' names runs in one process; leave out {listing(unused)}")
     Hardware.choose(options)  # fails before anything is downloaded
-    if task.kind in ("choice", "regression"):
+    if not task.has_classes:
         raise FlagpromptError(f"a {task.kind} task has no label names to score by; use its PVPs and a language model")
     if label_texts(task) is None:
         raise FlagpromptError(

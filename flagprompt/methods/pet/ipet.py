@@ -58,7 +58,7 @@ def grown(
     """
     logs, counts = log_softmax(scores), _counts(task, labelled)  # [unlabeled rows, outcomes]
     wanted = {kind: more for kind, count in counts.items() if (more := int(count * growth) - count)}
-    if task.kind == "single-label":
+    if task.is_single_label:
         # A label that must borrow rows takes no more than its share of them.
         limits = [min(more, max(1, len(unlabeled) * counts[label] // len(labelled))) for label, more in wanted.items()]
         pools = _pools(logs, dict(zip(map(task.labels.index, wanted), limits, strict=True)))
@@ -75,7 +75,7 @@ def grown(
 
 def _counts(task: Task, labelled: Sequence[Example]) -> Counter[Any]:
     """The rows of each label. A choice's place in its row is no class, so those all count under None."""
-    return Counter(row.label if task.kind == "single-label" else None for row in labelled)
+    return Counter(row.label if task.is_single_label else None for row in labelled)
 
 
 def _pools(logs: Array, limits: Mapping[int, int]) -> list[list[tuple[int, int]]]:

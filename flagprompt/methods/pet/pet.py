@@ -103,7 +103,7 @@ def softly_labelled(task: Task, rows: Sequence[Example], scores: Array, temperat
 
 def _student(job: Job, unread: Model, pvp: PVP) -> tuple[Model, CollateStrategy]:
     kind, limit = job.settings.student, job.prompt.max_length
-    if kind == "cloze" or (kind == "auto" and (job.task.kind == "choice" or not unread.family.has_classifier)):
+    if kind == "cloze" or (kind == "auto" and (job.task.is_choice or not unread.family.has_classifier)):
         return unread, collate_strategy(job.task, unread.tokenizer, pvp, limit)
     model = HeadModel.from_pretrained(job.model or DEFAULT_MODEL, job.task)
     return model, head_strategy(job.task, model.tokenizer, limit)

@@ -93,7 +93,7 @@ class Teachers:
     def _weight(self, model: ClozeModel, strategy: CollateStrategy) -> float:
         """The pattern's accuracy on the labelled rows, before any training."""
         job = self.job
-        if job.settings.weighting == "uniform" or job.task.kind == "regression":
+        if job.settings.weighting == "uniform" or job.task.is_regression:
             return 1.0
         frozen = TorchScorer(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)
         accuracy = float(np.mean([guess.label in row.right_labels for row, guess in frozen.stream(self.labelled)]))

@@ -14,6 +14,7 @@ from flagprompt.models.base import Model
 from flagprompt.models.fastpaths import readout
 from flagprompt.models.fastpaths.onednn import Product, multiplying_by
 from flagprompt.tasks import PVP
+from flagprompt.tasks.kinds import SINGLE_LABEL
 
 _TEXT = (
     "Will it rain on Monday? The forecast says no, but I took my old umbrella anyway. It was a long walk to the "
@@ -48,7 +49,7 @@ def quantize(model: Model) -> Product:
     ids = ids[: (model.tokenizer.limit or 512) // 2]
     record = Record(opening + ids[:-_ANSWER_TOKENS], closing, (tuple(ids[-_ANSWER_TOKENS:]),), (0,), 1, None)
     with multiplying_by(measure):
-        model(Batch((record,), PVP(""), "single-label", single_token=False))
+        model(Batch((record,), PVP(""), SINGLE_LABEL, single_token=False))
     return lambda layer, states: _product(layers[layer], states) if layer in layers else None
 
 

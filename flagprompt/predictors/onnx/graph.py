@@ -20,7 +20,7 @@ from flagprompt.tasks import Example
 
 
 def check_exportable(model: Model, strategy: CollateStrategy) -> None:
-    if strategy.task.kind == "choice":
+    if strategy.task.is_choice:
         cause = "its answers come from each row"
     elif not isinstance(model, ClozeModel | EncoderModel):
         cause = "it has a classification head, which transformers' own exporters can take from its model folder"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -17,6 +17,7 @@ from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_leg
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
 from flagprompt.predictors.scorer import Scorer
 from flagprompt.predictors.stacked import Head, StackedPredictor
+from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import PVP, Task
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
         )
     if manifest.format == 1 and isinstance(predictor, StackedPredictor):
         settle_legacy_pooling(predictor, folder)
-    predictor.training = manifest.training
+    predictor.training = cast("TrainingRecord | None", manifest.training)
     if manifest.trained_rows is not None:
         digests = _from_tensors(folder / manifest.trained_rows, lambda tensors: tensors["digests"].tolist())
         predictor.trained_rows = frozenset(digests)
@@ -74,7 +75,7 @@ def _part_class(is_exported: bool) -> type[Scorer]:
 def _strategy(task: Task, model: Any, pvp: PVP, max_length: int) -> CollateStrategy:
     if model.kind != "cloze":
         return head_strategy(task, model.tokenizer, max_length, pvp)
-    is_probe = not pvp.verbalizer and task.kind != "choice"
+    is_probe = not pvp.verbalizer and not task.is_choice
     return (probe_strategy if is_probe else collate_strategy)(task, model.tokenizer, pvp, max_length)
 
 

@@ -107,7 +107,7 @@ def _write(predictor: Predictor, models: list[Any], folder: Path) -> list[str | 
         head=head,
         is_exported=isinstance(models[0], OnnxModel),
         trained_rows=rows_file,
-        training=predictor.training,
+        training=None if predictor.training is None else dict(predictor.training),
         versions={"flagprompt": __version__, **{name: version(name) for name in ("torch", "transformers")}},
     )
     encoded = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.io.cells import as_text
 from flagprompt.tasks.benchmarks.wsc import find_span, mention, other_mentions
-from flagprompt.tasks.examples import Choice, as_text, label_key
+from flagprompt.tasks.examples import Choice, label_key
 from flagprompt.tasks.pattern import drop_punctuation, lower_first
 
 Cells = Mapping[str, Any]

@@ -6,8 +6,9 @@ from itertools import groupby
 from typing import Any, Literal
 
 from flagprompt.errors import FlagpromptError
+from flagprompt.io.cells import as_text
 from flagprompt.tasks.data.predictions import PredictedRow
-from flagprompt.tasks.examples import Example, as_text
+from flagprompt.tasks.examples import Example
 from flagprompt.tasks.task import Task
 
 Benchmark = Literal["glue", "superglue"]
@@ -15,8 +16,7 @@ SUFFIXES = {"glue": ".tsv", "superglue": ".jsonl"}
 
 
 def submission_lines(benchmark: Benchmark, task: Task, results: Iterable[PredictedRow]) -> Iterator[str]:
-    kinds = ("single-label", "regression" if benchmark == "glue" else "choice")
-    if task.kind not in kinds:
+    if not (task.is_single_label or (task.is_regression if benchmark == "glue" else task.is_choice)):
         raise FlagpromptError(f"{benchmark} has no {task.kind} task")
     if benchmark == "glue":
         return _glue(results)

@@ -15,6 +15,7 @@ from flagprompt.tasks.data import columns as roles
 from flagprompt.tasks.data.infer_labels import distinct_labels
 from flagprompt.tasks.data.reading import FileRows, first_rows, open_table
 from flagprompt.tasks.examples import Dataset, Label, label_key
+from flagprompt.tasks.kinds import MULTI_LABEL, SINGLE_LABEL
 from flagprompt.tasks.label_sets import from_vector, is_mark, label_sets, marked_labels, vector_length
 from flagprompt.tasks.task import Paths, Task, with_options
 from flagprompt.utils.memory import without_collection
@@ -135,7 +136,7 @@ def new_task(labels: Sequence[Any], is_pair: bool = False, is_multi: bool = Fals
     return Task(
         name="own",
         fields=PAIR_FIELDS if is_pair else ("text",),
-        kind="multi-label" if is_multi else "single-label",
+        kind=MULTI_LABEL if is_multi else SINGLE_LABEL,
         labels=tuple(labels),
         allow_empty=allow_empty,
     )
@@ -188,7 +189,7 @@ def _find_texts(
 
 def _spelt_out(task: Task, table: HeldTable, cells: Sequence[Any]) -> dict[Any, str]:
     column = roles.label_name_column(table.held.columns)
-    if column is None or task.kind != "single-label":
+    if column is None or not task.is_single_label:
         return {}
     names = {(task.parse_cell(cell), as_text(row.get(column))) for cell, row in zip(cells, table.rows, strict=True)}
     names = {(label, name) for label, name in names if label is not None and name.strip()}

@@ -142,7 +142,7 @@ class FileRows:
         return not (last and self.task.has_label(last[1]))
 
     def _has_vectors(self) -> bool:
-        if self.task.kind != "multi-label" or len(self._columns.get(self.task.label, [])) != 1:
+        if not self.task.is_multi_label or len(self._columns.get(self.task.label, [])) != 1:
             return False
         cells = [row.get(self.label_columns[0]) for row in first_rows(self.table)]
         return vector_length(cells) == len(self.task.labels)
@@ -166,7 +166,7 @@ class FileRows:
         fields = {name: _field_text(name, texts[name]) for name in task.fields}
         if cells is not None and number is not None:
             cells = {**number, **{f"{name}_text": fields[name] for name in fields}}
-        if task.kind != "choice":
+        if not task.is_choice:
             label = task.parse_cell(cell) if self._with_labels else None
             return Example(fields, label, choices, group, number, place, cells or {})
         check_choices(choices)
@@ -221,7 +221,7 @@ def _label_columns(
         given = [options.label_column]
         return roles.given_columns(given, table.columns, "label") if are_read else roles.spelt_as(given, table.columns)
     free = [name for name in table.columns if not any(name in columns for columns in texts.values())]
-    marks = roles.spelt_as(map(as_text, task.labels), free) if task.kind == "multi-label" else []
+    marks = roles.spelt_as(map(as_text, task.labels), free) if task.is_multi_label else []
     usual = roles.named_label_columns(free) if task.labels and task.reader is None else []
     return _held(task, task.label, free) or roles.spelt_as(["label"], free) or marks or usual * (len(usual) == 1)
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from flagprompt.errors import FlagpromptError, listing
-from flagprompt.tasks.examples import Example, as_text
+from flagprompt.io.cells import as_text
+from flagprompt.tasks.examples import Example
 from flagprompt.tasks.task import Task
 from flagprompt.utils.reporting import counted, log
 
@@ -19,11 +20,11 @@ def training_rows(task: Task, examples: Sequence[Example], is_rest_used: bool = 
     seen = {example.label for example in labelled}
     if labelled[0].soft_label is not None:
         return labelled
-    if task.kind != "choice" and len(seen) == 1:
+    if not task.is_choice and len(seen) == 1:
         raise FlagpromptError(
             f"every row of {source} has the label {as_text(seen.pop())!r}; training needs at least two"
         )
     present = {label for example in labelled for label in example.right_labels}
-    if task.kind != "choice" and (unseen := [as_text(label) for label in task.labels if label not in present]):
+    if not task.is_choice and (unseen := [as_text(label) for label in task.labels if label not in present]):
         log.warning("no training row has the label %s", listing(map(repr, unseen)))
     return labelled

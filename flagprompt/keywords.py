@@ -1,0 +1,241 @@
+"""The options as keyword arguments, for editors and type checkers.
+
+`make keywords` writes this file from options.py, so make any change there.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from flagprompt.options import FormName, PeftName, Precision
+
+
+class TrainingKeywords(TypedDict, total=False):
+    """The keywords of `Trainer`."""
+
+    precision: Precision
+    """auto is bf16 where the hardware has it, else fp32. int8 only scores."""
+    device: str
+    """cpu, cuda, cuda:1 or mps. auto is CUDA where there is one."""
+    batch_size: int | None
+    """Rows in an optimizer step, over all ranks. Default: 8, or 32 from 2,000 rows."""
+    model_parallel_size: int | None
+    """Ranks that share one copy of the model. Default: 1."""
+    deepspeed_config: str | Path | Mapping[str, Any] | None
+    """A DeepSpeed config, for ZeRO and offloading."""
+    rank_timeout: float
+    """Seconds that a rank waits for the others before the job fails."""
+    micro_batch_size: int | None
+    """Most rows in a forward pass; gradients accumulate to the batch. Default: set by lengths."""
+    steps: int | None
+    """Optimizer steps. Default: 3 epochs, and at least 60 steps."""
+    epochs: float | None
+    """Passes over the training rows, in place of steps."""
+    lr: float | None
+    """Peak learning rate. Default: set by the kind of model."""
+    warmup: float | None
+    """Share of the steps in which the rate rises; it then falls to 0. Default: 0.1."""
+    weight_decay: float | None
+    """AdamW's decay, for matrices only. Default: 0.01."""
+    adam_betas: tuple[float, float] | None
+    """AdamW's betas. Default: 0.9 0.999."""
+    adam_epsilon: float | None
+    """AdamW's epsilon. Default: 1e-8."""
+    max_grad_norm: float | None
+    """Gradients are clipped to this norm, or not if 0. Default: 1."""
+    peft: PeftName | None
+    """Train only these few new weights. Default: the whole model."""
+    lora_rank: int
+    """LoRA's rank (r)."""
+    lora_alpha: float
+    """LoRA's update is scaled by this over the rank."""
+    soft_tokens: int
+    """Length of p-tuning's prompt."""
+    balance: bool | None
+    """Weigh up the rows of rare labels. Default: on in a single-label task."""
+    drop_last: bool
+    """Leave out each epoch's short last batch."""
+    checkpoint_activations: bool
+    """Recompute activations in the backward pass, to save memory."""
+    seed: int
+    """Seed of the row order, dropout and any new weights."""
+    log_interval: int
+    """Steps between log lines."""
+    eval_interval: int | None
+    """Steps between dev evaluations. Default: a fifth of the run."""
+    best_metric: str | None
+    """Dev figure that picks the weights to keep: a metric, loss or last. Default: the task's first metric."""
+    save_interval: int
+    """Steps between checkpoints."""
+    keep_checkpoints: int
+    """How many of the latest checkpoints stay."""
+    tensorboard: str | Path | None
+    """A folder for TensorBoard's logs."""
+    save_dir: str | Path | None
+    """The run folder. Without one, nothing is written."""
+    resume: bool
+    """Continue from the last checkpoint, or start if there is none."""
+    overwrite: bool
+    """Replace the run or the checkpoints that the folder holds."""
+
+
+class FitKeywords(TrainingKeywords, total=False):
+    """The keywords of `fit`."""
+
+    pattern: int | Sequence[int]
+    """Index of a PVP. Zero-shot scoring averages those given (default: all); training uses one (default: 0)."""
+    calibrate: bool | None
+    """Correct the label prior. Default: on for zero-shot, off for training."""
+    max_length: int | None
+    """Most tokens in an input. Default: the model's limit, up to 2048."""
+    input_form: FormName
+    """Whether the model reads a cloze or an instruction."""
+    embedding_model: str | Sequence[str]
+    """A sentence encoder for auto. Repeat it for several."""
+    fast: bool
+    """Use only a small sentence encoder: several times as fast, and less accurate."""
+    demonstrations: int
+    """Solved rows of each label that stand before every input."""
+    repetitions: int
+    """pet, ipet: models for each pattern."""
+    weighting: Literal["accuracy", "uniform"]
+    """pet, ipet: a model's say in the soft labels. accuracy is its pattern's, before training."""
+    alpha: float | None
+    """pet, ipet: the language-model loss's share of the loss; 1e-4 in the paper. Default: none."""
+    temperature: float
+    """pet, ipet: of the distillation."""
+    student: Literal["auto", "head", "cloze"]
+    """pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."""
+    student_steps: int | None
+    """pet, ipet: steps of distillation. Default: 3 epochs."""
+    student_lr: float | None
+    """pet, ipet: the student's learning rate. Default: as the others'."""
+    generations: int
+    """ipet: generations of models, counting the first."""
+    growth: float
+    """ipet: the factor by which each generation's training set grows (d)."""
+    teacher_share: float
+    """ipet: the share of the other models that label for one (lambda)."""
+    mask_ratio: float
+    """adapet: the most of an input that is masked."""
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class EstimatorParameters:
+    """The options that `ClozeClassifier` takes as parameters."""
+
+    text_column: str | Sequence[str] = ()
+    """Column with the text. Repeat it to join columns, or to name each of a task's fields in order."""
+    label_column: str | None = None
+    """Column with the label."""
+    pair: bool | None = None
+    """Two text columns are compared, not joined. Default: by their names."""
+    multi_label: bool | None = None
+    """A row may have several labels. Default: by the label cells."""
+    min_confidence: float = 0.5
+    """Below this probability, a row is flagged 'not sure'."""
+    min_fit: float = 0.1
+    """A row less typical than this share of the known labels' rows is flagged 'fits none'."""
+    abstain: bool = False
+    """Give a flagged row no label."""
+    pattern: int | Sequence[int] = ()
+    """Index of a PVP. Zero-shot scoring averages those given (default: all); training uses one (default: 0)."""
+    calibrate: bool | None = None
+    """Correct the label prior. Default: on for zero-shot, off for training."""
+    max_length: int | None = None
+    """Most tokens in an input. Default: the model's limit, up to 2048."""
+    input_form: FormName = "auto"
+    """Whether the model reads a cloze or an instruction."""
+    embedding_model: str | Sequence[str] = ()
+    """A sentence encoder for auto. Repeat it for several."""
+    fast: bool = False
+    """Use only a small sentence encoder: several times as fast, and less accurate."""
+    demonstrations: int = 0
+    """Solved rows of each label that stand before every input."""
+    repetitions: int = 1
+    """pet, ipet: models for each pattern."""
+    weighting: Literal["accuracy", "uniform"] = "accuracy"
+    """pet, ipet: a model's say in the soft labels. accuracy is its pattern's, before training."""
+    alpha: float | None = None
+    """pet, ipet: the language-model loss's share of the loss; 1e-4 in the paper. Default: none."""
+    temperature: float = 2.0
+    """pet, ipet: of the distillation."""
+    student: Literal["auto", "head", "cloze"] = "auto"
+    """pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."""
+    student_steps: int | None = None
+    """pet, ipet: steps of distillation. Default: 3 epochs."""
+    student_lr: float | None = None
+    """pet, ipet: the student's learning rate. Default: as the others'."""
+    generations: int = 3
+    """ipet: generations of models, counting the first."""
+    growth: float = 5.0
+    """ipet: the factor by which each generation's training set grows (d)."""
+    teacher_share: float = 0.25
+    """ipet: the share of the other models that label for one (lambda)."""
+    mask_ratio: float = 0.105
+    """adapet: the most of an input that is masked."""
+    precision: Precision = "auto"
+    """auto is bf16 where the hardware has it, else fp32. int8 only scores."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1 or mps. auto is CUDA where there is one."""
+    batch_size: int | None = None
+    """Rows in an optimizer step, over all ranks. Default: 8, or 32 from 2,000 rows."""
+    model_parallel_size: int | None = None
+    """Ranks that share one copy of the model. Default: 1."""
+    deepspeed_config: str | Path | Mapping[str, Any] | None = None
+    """A DeepSpeed config, for ZeRO and offloading."""
+    rank_timeout: float = 1800.0
+    """Seconds that a rank waits for the others before the job fails."""
+    micro_batch_size: int | None = None
+    """Most rows in a forward pass; gradients accumulate to the batch. Default: set by lengths."""
+    steps: int | None = None
+    """Optimizer steps. Default: 3 epochs, and at least 60 steps."""
+    epochs: float | None = None
+    """Passes over the training rows, in place of steps."""
+    lr: float | None = None
+    """Peak learning rate. Default: set by the kind of model."""
+    warmup: float | None = None
+    """Share of the steps in which the rate rises; it then falls to 0. Default: 0.1."""
+    weight_decay: float | None = None
+    """AdamW's decay, for matrices only. Default: 0.01."""
+    adam_betas: tuple[float, float] | None = None
+    """AdamW's betas. Default: 0.9 0.999."""
+    adam_epsilon: float | None = None
+    """AdamW's epsilon. Default: 1e-8."""
+    max_grad_norm: float | None = None
+    """Gradients are clipped to this norm, or not if 0. Default: 1."""
+    peft: PeftName | None = None
+    """Train only these few new weights. Default: the whole model."""
+    lora_rank: int = 8
+    """LoRA's rank (r)."""
+    lora_alpha: float = 16.0
+    """LoRA's update is scaled by this over the rank."""
+    soft_tokens: int = 20
+    """Length of p-tuning's prompt."""
+    balance: bool | None = None
+    """Weigh up the rows of rare labels. Default: on in a single-label task."""
+    drop_last: bool = False
+    """Leave out each epoch's short last batch."""
+    checkpoint_activations: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    seed: int = 0
+    """Seed of the row order, dropout and any new weights."""
+    log_interval: int = 10
+    """Steps between log lines."""
+    eval_interval: int | None = None
+    """Steps between dev evaluations. Default: a fifth of the run."""
+    best_metric: str | None = None
+    """Dev figure that picks the weights to keep: a metric, loss or last. Default: the task's first metric."""
+    save_interval: int = 500
+    """Steps between checkpoints."""
+    keep_checkpoints: int = 2
+    """How many of the latest checkpoints stay."""
+    tensorboard: str | Path | None = None
+    """A folder for TensorBoard's logs."""
+    save_dir: str | Path | None = None
+    """The run folder. Without one, nothing is written."""
+    resume: bool = False
+    """Continue from the last checkpoint, or start if there is none."""
+    overwrite: bool = False
+    """Replace the run or the checkpoints that the folder holds."""

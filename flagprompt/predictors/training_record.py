@@ -1,0 +1,50 @@
+"""What a run says of its own training. It is stored in the manifest, so its values have JSON's types."""
+
+from typing import Any, TypedDict
+
+
+class Estimate(TypedDict):
+    """A cross-validated metric, with its 95% interval."""
+
+    metric: str
+    value: float
+    low: float
+    high: float
+    rows: int
+
+
+class ChosenModel(TypedDict):
+    """A model that auto kept, and the share of the scores that each of its base learners has."""
+
+    model: str
+    pattern: str | None
+    shares: dict[str, float]
+
+
+class TrainingRecord(TypedDict, total=False):
+    """How a predictor was trained. Which keys it has depends on the method."""
+
+    format: int
+    """The format of `settings`."""
+    settings: dict[str, Any]
+    """All that decided the result. Resuming compares it."""
+    hardware: str
+    """The ranks, the device and the precision, such as `2 x cuda, bf16`."""
+    dev: dict[str, Any] | None
+    """The evaluation on the dev rows, if there were any."""
+    history: list[dict[str, Any]]
+    """Each logged step's `loss` and `lr`, and each evaluated step's `dev`."""
+    kept_step: int
+    """The step whose weights the run has."""
+    skipped_steps: int
+    """How many steps an overflow in fp16 cost."""
+    teacher_weights: list[float]
+    """pet and ipet: each teacher's weight in the soft labels."""
+    chose: list[ChosenModel]
+    """auto: the models that it kept."""
+    left_out: list[str]
+    """auto: the models that added nothing."""
+    estimate: Estimate | None
+    """auto: how well it is likely to do. None if most labels have only one row."""
+    estimator: dict[str, Any]
+    """The parameters and classes of the `ClozeClassifier` that made the run."""
