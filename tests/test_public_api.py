@@ -35,7 +35,7 @@ def test_a_type_checker_knows_the_exports_and_their_keywords(tmp_path):
     lines = [f"reveal_type(flagprompt.{name})" for name in flagprompt.__all__]
     lines += [
         "flagprompt.Trainer(stepz=1)",
-        "flagprompt.ClozeClassifier(stepz=1)",
+        "flagprompt.ClozeClassifier(steps='1')",
         "flagprompt.fit('rte', [], stepz=1)",
     ]
     (tmp_path / "user.py").write_text("\n".join(["import flagprompt", *lines]))
@@ -44,7 +44,8 @@ def test_a_type_checker_knows_the_exports_and_their_keywords(tmp_path):
     types = re.findall(r'Revealed type is "(.*)"', out)
     assert len(types) == len(flagprompt.__all__)
     assert "Any" not in types
-    assert out.count('Unexpected keyword argument "stepz"') == 3
+    assert out.count('Unexpected keyword argument "stepz"') == 2
+    assert 'Argument "steps" to "ClozeClassifier" has incompatible type' in out
 
 
 def test_fit_takes_flat_keywords(tiny):
