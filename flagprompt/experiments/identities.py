@@ -42,7 +42,7 @@ def code_of(method: Method) -> str | None:
     source = None
     with suppress(OSError, TypeError):  # code typed into a prompt has no file
         source = sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()
-    return (known := identity(method)) and digest([known, source])
+    return (known := identity(method, may_read=False)) and digest([known, source])
 
 
 def weights_of(name: str) -> str | None:

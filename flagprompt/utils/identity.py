@@ -28,26 +28,27 @@ _READERS = frozenset(
 )
 
 
-def identity(value: Any, *, by_shape: Collection[Any] = ()) -> str | None:
+def identity(value: Any, *, by_shape: Collection[Any] = (), may_read: bool = True) -> str | None:
     """A hash of the value's code and of all that is bound to it, or None where that can't be known for certain.
 
     It covers bytecode, defaults, closures, the globals that the code names, attributes, and the elements of arrays and
     tensors, to any depth. It is the same in every process, and doesn't change with comments or line numbers. Installed
-    libraries count by name and version. Code that reads a file or the environment as it runs gets None.
+    libraries count by name and version.
 
     Args:
         value: Any function, class or object.
         by_shape: Tensors whose elements don't count, such as parameters that start at random.
+        may_read: If false, code that reads a file or the environment as it runs gets None too.
     """
     try:
-        return _Hasher({id(tensor) for tensor in by_shape}).digest(value)[:16]
+        return _Hasher({id(tensor) for tensor in by_shape}, may_read).digest(value)[:16]
     except Exception:  # an open file, a lock or a generator has no state to read, and says so in its own way
         return None
 
 
 class _Hasher:
-    def __init__(self, by_shape: set[int]) -> None:
-        self._by_shape = by_shape
+    def __init__(self, by_shape: set[int], may_read: bool) -> None:
+        self._by_shape, self._may_read = by_shape, may_read
         self._open: list[int] = []
         # With the object itself, so that no other takes its id.
         self._done: dict[int, tuple[Any, str]] = {}
@@ -83,6 +84,9 @@ class _Hasher:
         if isinstance(value, FunctionType):
             return _function_parts(value)
         if isinstance(value, CodeType):
+            # What a constructor reads is in the object's state.
+            if not (self._may_read or value.co_name == "__init__" or _READERS.isdisjoint(value.co_names)):
+                raise LookupError("what the code reads as it runs can't be known beforehand")
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable]
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
@@ -108,10 +112,6 @@ def _named(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Any]:
     """The globals that the code loads, and the modules that it imports."""
     instructions = list(dis.get_instructions(code))
     for position, instruction in enumerate(instructions):
-        is_name = instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD")
-        # What a constructor reads is in the object's state.
-        if is_name and instruction.argval in _READERS and code.co_name != "__init__":
-            raise LookupError("what the code reads as it runs can't be known beforehand")
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             yield scope.get(instruction.argval)
         elif instruction.opname == "IMPORT_NAME":

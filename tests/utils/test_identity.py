@@ -120,6 +120,6 @@ def test_tensors_can_count_by_shape():
 def test_code_that_reads_a_file_or_the_environment_has_none(tmp_path):
     import os
 
-    assert identity(lambda: float(os.environ["GAMMA"])) is None
-    assert identity(lambda: (tmp_path / "gamma").read_text()) is None
-    assert identity(lambda: os.sep) is not None
+    assert identity(lambda: float(os.environ["GAMMA"]), may_read=False) is None
+    assert identity(lambda: (tmp_path / "gamma").read_text(), may_read=False) is None
+    assert identity(lambda: os.sep, may_read=False) is not None
