@@ -1,0 +1,36 @@
+"""What each format stored must open in every later version. The files in stored/ are never made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from flagprompt.predictors.runs.manifest import FORMAT
+
+
+@pytest.fixture(autouse=True, params=range(1, FORMAT + 1), ids="format-{}".format)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(
+        shutil.copytree(Path(__file__).parent / "stored" / f"format-{request.param}", tmp_path / "stored")
+    )
+
+
+def check(cli, run, expected):
+    found = cli("predict", "--run", run, "--data", "rows.csv", "--precision", "fp32").out.splitlines()
+    for line, stored in zip(found, Path(f"{expected}.jsonl").read_text().splitlines(), strict=True):
+        assert json.loads(line)["label"] == json.loads(stored)["label"]
+        assert json.loads(line)["probabilities"] == pytest.approx(json.loads(stored)["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("run", ["finetune", "auto"])
+def test_a_run_predicts_as_it_did(cli, run):
+    check(cli, run, run)
+    assert json.loads(cli("evaluate", "--run", run, "--data", "rows.csv", "--json").out)["trained_on"] == 12
+
+
+def test_a_checkpoint_resumes_to_the_run_that_it_came_from(cli):
+    words = ["--task", "task.toml", "--train", "rows.csv", "--dev", "rows.csv", "--model", "model", "--calibrate"]
+    words += ["--method", "finetune", "--steps", 6, "--lr", 0.02, "--precision", "fp32"]
+    assert "resuming after step 4" in cli("train", *words, "--out", "stopped", "--resume").err
+    check(cli, "stopped", "finetune")
