@@ -19,7 +19,7 @@ from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import counted, printable
 
 if TYPE_CHECKING:
-    from flagprompt.predictors.scorer import Scorer
+    from flagprompt.predictors.base import Scorer
 
 _TOP_WORDS = 8
 

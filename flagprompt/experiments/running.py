@@ -19,11 +19,10 @@ from flagprompt.methods import Method, fit
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.runs.manifest import MANIFEST
-from flagprompt.predictors.runs.save import locked
 from flagprompt.utils.launch import current_launch, joining
 from flagprompt.utils.memory import release
 from flagprompt.utils.reporting import log
-from flagprompt.utils.storage import discard
+from flagprompt.utils.storage import discard, locked
 
 _CHECKPOINT_OPTIONS = {"save_interval", "keep_checkpoints"}
 

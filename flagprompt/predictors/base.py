@@ -1,4 +1,4 @@
-"""The Predictor: from label scores to predictions and metrics."""
+"""`Predictor`, which turns label scores into predictions and metrics, and `Scorer`, of which predictors are made."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flagprompt.cloze import Batch
+from flagprompt.cloze import Batch, CollateStrategy
+from flagprompt.cloze.records import yes_scores
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
@@ -20,9 +21,6 @@ from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
 from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, labelled_rows, require_whole
 from flagprompt.utils.reporting import counted, log, progress
-
-if TYPE_CHECKING:
-    from flagprompt.predictors.scorer import Scorer
 
 Array = NDArray[Any]
 Advance = Callable[[int], None]  # is told of each row's pass through a model
@@ -119,9 +117,13 @@ class Predictor(ABC):
         return example.folded_digest() in self.trained_rows or example.digest() in self.trained_rows
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
-        from flagprompt.predictors.runs.save import save_run
+        from flagprompt.predictors.runs.save import save_run  # imports torch, which predicting may not need
 
         save_run(self, folder, overwrite)
+
+    def stored_head(self) -> tuple[list[list[int]], dict[str, Array]] | None:
+        """For a stacked predictor, each feature extractor's indices in `parts`, and the head's tensors. Else None."""
+        return None
 
     def _flagged(self, example: Example, prediction: Prediction) -> Prediction:
         if example.is_blank:
@@ -139,6 +141,40 @@ class Predictor(ABC):
         if self.task.is_multi_label:
             return -sum(math.log(max(share if label in right else 1 - share, 1e-30)) for label, share in shares.items())
         return -math.log(max(sum(shares.get(label, 0) for label in right), 1e-30))
+
+
+class ScorerOutput(NamedTuple):
+    """What a model gives for one row, before any calibration."""
+
+    scores: Array  # [labels]
+    states: dict[str, Array]  # hidden states by name, each [width]; see `extract_features`
+
+
+@dataclass(kw_only=True)
+class Scorer(Predictor):
+    """The simplest predictor: one model, with the collate strategy that builds its input."""
+
+    is_exported: ClassVar[bool] = False  # whether the model is an ONNX graph
+    model: Any  # each subclass narrows this to its runtime's kind of model
+    strategy: CollateStrategy
+    calibration: list[float] | None = None  # added to each label's score
+
+    @property
+    def parts(self) -> Sequence[Scorer]:
+        return [self]
+
+    @abstractmethod
+    def read(
+        self, records: Batch, options: ScoringOptions, advance: Advance, states: bool = False
+    ) -> list[ScorerOutput]:
+        """Run the model on the records, and give one output for each, in order. `states` asks for hidden states."""
+
+    def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
+        [records] = encoded
+        rows = [output.scores + (self.calibration or 0) for output in self.read(records, options, advance)]
+        if self.task.is_multi_label and self.strategy.pvp.verbalizer:
+            rows = [yes_scores(log_softmax(row), len(row)) for row in rows]
+        return [Scored(row, bool(record.cut)) for row, record in zip(rows, records.records, strict=True)]
 
 
 def as_example(task: Task, item: Input) -> Example:

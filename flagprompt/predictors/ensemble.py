@@ -7,8 +7,7 @@ import numpy as np
 
 from flagprompt.cloze import Batch
 from flagprompt.options import ScoringOptions
-from flagprompt.predictors.base import Advance, Predictor, Scored
-from flagprompt.predictors.scorer import Scorer
+from flagprompt.predictors.base import Advance, Predictor, Scored, Scorer
 
 
 @dataclass(kw_only=True)

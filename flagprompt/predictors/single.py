@@ -9,8 +9,7 @@ from flagprompt.models.batching import TokenBudget
 from flagprompt.models.scoring import read_states, score_labels
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.scoring import score_on_ranks
-from flagprompt.predictors.base import Advance
-from flagprompt.predictors.scorer import Scorer, ScorerOutput
+from flagprompt.predictors.base import Advance, Scorer, ScorerOutput
 from flagprompt.utils.launch import alone_unless_asked, current_launch
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Self
 
 import numpy as np
@@ -10,8 +11,7 @@ import numpy as np
 from flagprompt.cloze import Batch
 from flagprompt.cloze.records import yes_scores
 from flagprompt.options import ScoringOptions
-from flagprompt.predictors.base import Advance, Array, Predictor, Scored, log_softmax
-from flagprompt.predictors.scorer import Scorer
+from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, log_softmax
 
 # One model's passes over a row: one for a cloze or a text's embedding, and two for the embeddings of a pair.
 FeatureExtractor = Sequence[Scorer]
@@ -104,6 +104,10 @@ class StackedPredictor(Predictor):
     @property
     def parts(self) -> Sequence[Scorer]:
         return [scorer for extractor in self.views for scorer in extractor]
+
+    def stored_head(self) -> tuple[list[list[int]], dict[str, Array]]:
+        indices = count()
+        return [[next(indices) for _ in extractor] for extractor in self.views], self.head.tensors()
 
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         features: dict[str, Array] = {}

@@ -162,6 +162,31 @@ def scratch(parent: Path) -> Iterator[Path]:
         yield folder
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of a folder. The system frees the lock if the process dies."""
+    from filelock import FileLock, Timeout
+
+    if folder.exists() and not folder.is_dir():
+        raise FlagpromptError(f"{folder} is a file, not a folder")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    if (folder / _LOCK).is_dir() or ((folder / _LOCK).exists() and (folder / _LOCK).stat().st_size):
+        raise FlagpromptError(f"{folder} has a .lock that is not a run's; use another folder")
+    lock = FileLock(folder / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FlagpromptError(f"another job is writing to {folder}") from None
+    try:
+        sweep(folder)
+        yield
+    finally:
+        if is_new and [path.name for path in folder.iterdir()] == [_LOCK]:
+            discard(folder)
+        lock.release()
+
+
 def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())

@@ -10,18 +10,17 @@ import numpy as np
 from flagprompt.errors import FlagpromptError, require
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.predictors.base import Predictor
+from flagprompt.predictors.base import Predictor, Scorer
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.onnx.graph import check_exportable, write_graph
 from flagprompt.predictors.onnx.requirements import requirements_file, runtime_requirements
 from flagprompt.predictors.onnx.runtime import GRAPH_FILE, INPUT_FILE, GraphInput, OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
-from flagprompt.predictors.runs.save import locked, write_run
-from flagprompt.predictors.scorer import Scorer
+from flagprompt.predictors.runs.save import write_run
 from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import log
-from flagprompt.utils.storage import Output, scratch
+from flagprompt.utils.storage import Output, locked, scratch
 
 _TRIAL_TEXTS = ("Yes.", "The second text is rather longer than the first, so that one of them is padded. " * 3)
 _EXACT = ScoringOptions(precision="fp32", device="cpu")
@@ -34,7 +33,7 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
     """
     folder = Path(folder)
     for part in predictor.parts:
-        if isinstance(part, OnnxScorer):
+        if part.is_exported:
             raise FlagpromptError("this run is already exported")
         check_exportable(part.model, part.strategy)
     for module in ("onnxruntime", "onnxscript"):

@@ -14,8 +14,7 @@ from flagprompt.cloze.tokenization.glm_vocabulary import GLMVocabulary
 from flagprompt.cloze.tokenization.vocabularies import load_vocabulary
 from flagprompt.errors import FlagpromptError, first_line, located, require
 from flagprompt.options import ScoringOptions
-from flagprompt.predictors.base import Advance
-from flagprompt.predictors.scorer import Scorer, ScorerOutput
+from flagprompt.predictors.base import Advance, Scorer, ScorerOutput
 from flagprompt.utils.hub import Source
 
 GRAPH_FILE, INPUT_FILE = "model.onnx", "input.json"
@@ -60,6 +59,7 @@ class OnnxModel:
 
 @dataclass(kw_only=True)
 class OnnxScorer(Scorer):
+    is_exported = True
     model: OnnxModel
 
     def read(

@@ -12,8 +12,8 @@ from msgspec import structs
 from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import located
 from flagprompt.options import ScoringOptions
+from flagprompt.predictors.base import Scorer
 from flagprompt.predictors.runs.manifest import MANIFEST
-from flagprompt.predictors.scorer import Scorer
 from flagprompt.predictors.stacked import HeadTerm, StackedPredictor, rbf_kernel
 from flagprompt.tasks import Example
 from flagprompt.utils.encoder_config import POOLING_FILE, EncoderConfig, read_json

@@ -10,12 +10,11 @@ from safetensors.numpy import load_file
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, probe_strategy
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import ScoringOptions
-from flagprompt.predictors.base import Array, Predictor
+from flagprompt.predictors.base import Array, Predictor, Scorer
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_legacy_pooling
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
-from flagprompt.predictors.scorer import Scorer
 from flagprompt.predictors.stacked import Head, StackedPredictor
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import PVP, Task
@@ -44,7 +43,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
         predictor = StackedPredictor(
             task=task,
             options=options,
-            views=[[parts[index] for index in view] for view in manifest.head.views],
+            views=[[parts[index] for index in indices] for indices in manifest.head.extractors],
             head=_from_tensors(folder / manifest.head.file, Head.from_tensors),
         )
     if manifest.format == 1 and isinstance(predictor, StackedPredictor):

@@ -42,7 +42,8 @@ class StoredPart(msgspec.Struct, kw_only=True):
 
 class StoredHead(msgspec.Struct, kw_only=True):
     file: _TensorFile
-    views: list[Annotated[list[_Index], msgspec.Meta(min_length=1, max_length=2)]]  # each one's parts
+    # For each feature extractor, its indices in the manifest's `parts`.
+    extractors: list[Annotated[list[_Index], msgspec.Meta(min_length=1, max_length=2)]] = msgspec.field(name="views")
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -84,7 +85,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise FlagpromptError(f"its {MANIFEST} is damaged: a part names a model that is not listed")
         if any(part.calibration and len(part.calibration) != len(manifest.task.labels) for part in manifest.parts):
             raise FlagpromptError(f"its {MANIFEST} is damaged: a calibration doesn't fit the labels")
-        if manifest.head and any(index >= len(manifest.parts) for view in manifest.head.views for index in view):
+        if manifest.head and any(max(indices) >= len(manifest.parts) for indices in manifest.head.extractors):
             raise FlagpromptError(f"its {MANIFEST} is damaged: the head names a part that is not listed")
         if manifest.format == 1:
             for model in manifest.models:

@@ -2,24 +2,23 @@
 
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 import numpy as np
-from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from flagprompt import __version__
+from flagprompt.cloze import CollateStrategy
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import EncoderModel
+from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.predictors.base import Predictor
-from flagprompt.predictors.onnx.runtime import OnnxModel
 from flagprompt.predictors.runs.manifest import (
     FORMAT,
     MANIFEST,
@@ -31,37 +30,38 @@ from flagprompt.predictors.runs.manifest import (
     StoredPart,
     read_manifest,
 )
-from flagprompt.predictors.stacked import StackedPredictor
-from flagprompt.utils.storage import Output, atomic, discard, sweep
+from flagprompt.predictors.training_record import TrainingRecord
+from flagprompt.tasks import Task
+from flagprompt.utils.storage import Output, atomic, discard, locked
 
 # While a run is written, this lists the names that are its own and the previous run's, for a job that is killed.
 _JOURNAL = ".flagprompt-journal"
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other jobs out of a folder. The system frees the lock if the process dies."""
-    if folder.exists() and not folder.is_dir():
-        raise FlagpromptError(f"{folder} is a file, not a folder")
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    if (folder / ".lock").is_dir() or ((folder / ".lock").exists() and (folder / ".lock").stat().st_size):
-        raise FlagpromptError(f"{folder} has a .lock that is not a run's; use another folder")
-    lock = FileLock(folder / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise FlagpromptError(f"another job is writing to {folder}") from None
-    try:
-        sweep(folder)
-        yield
-    finally:
-        if is_new and [path.name for path in folder.iterdir()] == [".lock"]:
-            discard(folder)
-        lock.release()
+class SavablePart(Protocol):
+    """What a run stores of a `Scorer`."""
+
+    is_exported: ClassVar[bool]
+    model: Any
+    strategy: CollateStrategy
+    calibration: list[float] | None
 
 
-def save_run(predictor: Predictor, folder: str | Path, overwrite: bool = False) -> None:
+class Savable(Protocol):
+    """What a run stores of a `Predictor`. Every predictor has it, so the writer needn't know their kinds."""
+
+    task: Task
+    options: ScoringOptions
+    training: TrainingRecord | None
+    trained_rows: frozenset[int]
+
+    @property
+    def parts(self) -> Sequence[SavablePart]: ...
+
+    def stored_head(self) -> tuple[list[list[int]], dict[str, NDArray[Any]]] | None: ...
+
+
+def save_run(predictor: Savable, folder: str | Path, overwrite: bool = False) -> None:
     path, ranks = Path(folder), Ranks.join(predictor.options)
     # The folder may hold the user's files, since a run's have new names. Only another run needs `overwrite`.
     ranks.on_main(lambda: Output(path, overwrite=True, is_folder=True))
@@ -71,7 +71,7 @@ def save_run(predictor: Predictor, folder: str | Path, overwrite: bool = False) 
         write_run(predictor, path, ranks)
 
 
-def write_run(predictor: Predictor, folder: Path, ranks: Ranks) -> None:
+def write_run(predictor: Savable, folder: Path, ranks: Ranks) -> None:
     """Rank 0, which holds the lock, writes the run."""
     models = list({id(part.model): part.model for part in predictor.parts}.values())
     for model, name in zip(models, ranks.on_main(lambda: _write(predictor, models, folder)), strict=True):
@@ -80,17 +80,16 @@ def write_run(predictor: Predictor, folder: Path, ranks: Ranks) -> None:
             model.move_to(folder / name)
 
 
-def _write(predictor: Predictor, models: list[Any], folder: Path) -> list[str | None]:
+def _write(predictor: Savable, models: list[Any], folder: Path) -> list[str | None]:
     """Returns each model's folder. New files get new names, so the previous run stays whole until the last step."""
     rows_file, head, tensors = None, None, {}
     if predictor.trained_rows:
         rows_file = _new_name("rows") + ".safetensors"
         tensors[rows_file] = {"digests": np.array(sorted(predictor.trained_rows), dtype=np.int64)}
-    if isinstance(predictor, StackedPredictor):
-        numbers = count()
-        views = [[next(numbers) for _ in view] for view in predictor.views]
-        head = StoredHead(file=_new_name("head") + ".safetensors", views=views)
-        tensors[head.file] = predictor.head.tensors()
+    if (stored_head := predictor.stored_head()) is not None:
+        extractors, head_tensors = stored_head
+        head = StoredHead(file=_new_name("head") + ".safetensors", extractors=extractors)
+        tensors[head.file] = head_tensors
     manifest = Manifest(
         format=FORMAT,
         task=predictor.task,
@@ -105,7 +104,7 @@ def _write(predictor: Predictor, models: list[Any], folder: Path) -> list[str | 
             for part in predictor.parts
         ],
         head=head,
-        is_exported=isinstance(models[0], OnnxModel),
+        is_exported=predictor.parts[0].is_exported,
         trained_rows=rows_file,
         training=None if predictor.training is None else dict(predictor.training),
         versions={"flagprompt": __version__, **{name: version(name) for name in ("torch", "transformers")}},
