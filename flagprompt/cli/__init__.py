@@ -15,7 +15,13 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.utils.launch import current_launch, is_main_rank, joining
 
 # Plain help text: loading rich would double the time that --help takes.
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"max_content_width": 120},
+)
 _COMMANDS = (train.train, predict.predict, evaluate.evaluate, predict.suggest, show.show, export.export, tasks.tasks)
 for command in (*_COMMANDS, experiment.experiment, search.search):
     app.command(cls=StrictCommand)(with_option_groups(command))
@@ -36,6 +42,7 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the command line. An error that the user can mend is printed with no traceback, and the status is 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     gc.set_threshold(100_000)  # at the usual 700, collecting takes a sixth of the time that torch takes to import

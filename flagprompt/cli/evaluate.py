@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from flagprompt.cli.flags import Overwrite, Without, refuse
+from flagprompt.cli.headings import OUTPUT
 from flagprompt.cli.printing import print_analysis
 from flagprompt.cli.requests import Request
 from flagprompt.options import DoubtOptions
@@ -29,11 +30,19 @@ def evaluate(
     ] = None,
     overwrite: Overwrite = False,
     mistakes: Annotated[
-        int | None, typer.Option(min=0, help=f"How many of the most confident mistakes to list. Default: {_MISTAKES}.")
+        int | None,
+        typer.Option(
+            min=0,
+            help=f"How many of the most confident mistakes to list. Default: {_MISTAKES}.",
+            rich_help_panel=OUTPUT,
+        ),
     ] = None,
     doubt: Annotated[DoubtOptions, Without({"abstain"})],
 ) -> None:
-    """Score a run, or a model with no training, on labelled rows."""
+    """Score a run, or a model with no training, on labelled rows.
+
+    Give --run for a trained classifier, or --labels or --task to classify with no training.
+    """
     from flagprompt.predictors.analysis import analyse, check_picture, draw_confusion
 
     def read(file: FileRows) -> Dataset:

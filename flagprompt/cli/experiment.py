@@ -21,7 +21,10 @@ def experiment(
         bool, typer.Option("--overwrite", help="Replace reports in the folder that this experiment didn't write.")
     ] = False,
 ) -> None:
-    """Run a grid of tasks, models, methods, patterns, shots and seeds."""
+    """Train and evaluate each cell of a grid.
+
+    The grid is a product of tasks, models, methods, patterns, shots and seeds.
+    """
     from flagprompt.experiments.reports import markdown
     from flagprompt.experiments.running import run_experiment
 

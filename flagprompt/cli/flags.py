@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
-from typer.core import TyperCommand
 
+from flagprompt.cli.headings import DATA, CommandWithHeadings, heading_of
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import DEFAULT_MODEL, Options, ScoringOptions
 from flagprompt.utils.launch import current_launch
+from flagprompt.utils.reporting import as_flag
 
 T = TypeVar("T")
 
@@ -36,7 +37,9 @@ TrainFiles = Annotated[
 ]
 UnlabeledFiles = Annotated[
     list[Path] | None,
-    typer.Option("--unlabeled", metavar="FILE", help="Rows with no labels. Repeat it for several files."),
+    typer.Option(
+        "--unlabeled", metavar="FILE", help="Rows with no labels. Repeat it for several files.", rich_help_panel=DATA
+    ),
 ]
 RunFolder = Annotated[Path | None, typer.Option("--run", metavar="DIR", help="A run folder from `flagprompt train`.")]
 LabelNames = Annotated[
@@ -49,10 +52,7 @@ class Without(frozenset[str]):
     """In `Annotated[OptionClass, Without(names)]`, the options that a command has no use for, and so doesn't offer."""
 
 
-LAUNCHER_OPTIONS = frozenset({"model_parallel_size", "deepspeed_config", "rank_timeout"})
-
-
-class StrictCommand(TyperCommand):
+class StrictCommand(CommandWithHeadings):
     """Refuses a repeated flag that takes one value, where Typer would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -66,22 +66,22 @@ class StrictCommand(TyperCommand):
 
 
 def refuse(names: Iterable[str], reason: str) -> None:
-    """`names` are options that were given where they could have no effect."""
-    if flags := listing(map(_spelt, sorted(names))):
+    """Raise if there are any `names`, which are options that were given where they could have no effect."""
+    if flags := listing(map(as_flag, sorted(names))):
         raise FlagpromptError(f"{reason}; leave out {flags}")
 
 
 def check_timeout(options: ScoringOptions) -> None:
+    """Refuse --rank-timeout in a single process."""
     if current_launch() is None:
         refuse(options.changed().keys() & {"rank_timeout"}, "without a launcher there are no ranks to wait for")
 
 
-def _spelt(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def with_option_groups(command: Callable[..., T]) -> Callable[..., T]:
-    """Where a command takes a dataclass, give it a flag for each of the fields instead."""
+    """Wrap a command so that each of its dataclass parameters becomes one flag for each field.
+
+    Typer reads the wrapper's signature. The wrapper builds the dataclasses from the flags, and calls the command.
+    """
     own = inspect.signature(command, eval_str=True).parameters.values()
     kinds = {
         one.name: get_args(one.annotation) if get_origin(one.annotation) is Annotated else (one.annotation,)
@@ -96,30 +96,43 @@ def with_option_groups(command: Callable[..., T]) -> Callable[..., T]:
             values[name] = build(**{flag: values.pop(flag) for flag in flags[name]})
         return command(**values)
 
-    return _taking(run, [each for one in own for each in (flags[one.name].values() if one.name in groups else [one])])
+    return _with_signature(
+        run, [each for one in own for each in (flags[one.name].values() if one.name in groups else [one])]
+    )
 
 
 def _builder(group: Any, without: Collection[str] = ()) -> Callable[..., Any]:
+    """A function that takes a dataclass's flags and builds it."""
     if not issubclass(group, Options):
         return with_option_groups(group)
     flags = [
         _flag(spec) for spec in fields(group) if spec.metadata.get("flag") is not False and spec.name not in without
     ]
-    return _taking(lambda **values: group.picked(values), flags)
+    return _with_signature(lambda **values: group.picked(values), flags)
 
 
-def _taking(function: Callable[..., T], parameters: list[inspect.Parameter]) -> Callable[..., T]:
+def _with_signature(function: Callable[..., T], parameters: list[inspect.Parameter]) -> Callable[..., T]:
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return function
 
 
 def _flag(spec: Field[Any]) -> inspect.Parameter:
+    """The Typer parameter for one field of an option class."""
     kind: Any = spec.metadata.get("flag", spec.type)
-    default = spec.default
-    if get_origin(kind) is tuple:
-        kind, default = list[get_args(kind)[0]] | None, None  # type: ignore[misc]
+    default, metavar = spec.default, None
+    if get_origin(kind) is tuple:  # a flag that is repeated, and takes one item each time
+        item = get_args(kind)[0]
+        kind, default, metavar = list[item] | None, None, f"<{item.__name__}>"  # type: ignore[valid-type]
     # A switch that is off by default needs no --no- form.
-    names = [_spelt(spec.name)] if default is False else []
-    annotation = Annotated[kind, typer.Option(*names, help=spec.metadata["help"], show_default=bool(default))]
-    return inspect.Parameter(spec.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    names = [as_flag(spec.name)] if default is False else []
+    option = typer.Option(
+        *names,
+        help=spec.metadata["help"],
+        metavar=metavar,
+        show_default=bool(default),
+        rich_help_panel=heading_of(spec.name),
+    )
+    return inspect.Parameter(
+        spec.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from flagprompt.cli.flags import DataFile, Overwrite, refuse
+from flagprompt.cli.headings import OUTPUT
 from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.io.writing import write_separated
@@ -37,10 +38,15 @@ def predict(
     request: Request,
     out: OutFile = None,
     overwrite: Overwrite = False,
-    submission: Annotated[Benchmark | None, typer.Option(help="Write that leaderboard's format.")] = None,
+    submission: Annotated[
+        Benchmark | None, typer.Option(help="Write that leaderboard's format.", rich_help_panel=OUTPUT)
+    ] = None,
     doubt: DoubtOptions,
 ) -> None:
-    """Predict a label for each row, in the file's order."""
+    """Predict a label for each row, in the file's order.
+
+    Give --run for a trained classifier, or --labels or --task to classify with no training.
+    """
     if out is not None:
         check_file_type(out)
     if submission and (doubt.abstain or (out and out.suffix.lower() != SUFFIXES[submission])):

@@ -1,4 +1,4 @@
-"""From the commands' flags to their rows and their predictor."""
+"""Turns a command's flags into its rows and its predictor."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from flagprompt.cli.flags import (
-    LAUNCHER_OPTIONS,
     DataFile,
     LabelNames,
     ModelName,
@@ -19,6 +18,7 @@ from flagprompt.cli.flags import (
     check_timeout,
     refuse,
 )
+from flagprompt.cli.headings import LAUNCHER_OPTIONS
 from flagprompt.cli.printing import label_counts
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.io.tables import options_for
@@ -43,16 +43,17 @@ if TYPE_CHECKING:
 Rows = TypeVar("Rows", bound=Iterable[Example])
 
 
-def named_task(name: str, shape: TaskOptions) -> Task:
-    if shape.pair is not None or shape.multi_label is not None:
+def named_task(name: str, task_options: TaskOptions) -> Task:
+    """The task that --task names, with any descriptions of its labels."""
+    if task_options.pair is not None or task_options.multi_label is not None:
         raise FlagpromptError("a task says whether it is a pair or multi-label; leave out --pair and --multi-label")
-    return load_task(name).described(shape.descriptions)
+    return load_task(name).described(task_options.descriptions)
 
 
-def check_descriptions(task: Task, shape: TaskOptions) -> None:
-    """For a predictor that only fills blanks."""
+def check_descriptions(task: Task, task_options: TaskOptions) -> None:
+    """Refuse --describe where only the task's own verbalizers are scored, as it would have no effect."""
     if task.pvps:
-        refuse(shape.changed().keys() & {"describe"}, f"the task {task.name} has label words of its own")
+        refuse(task_options.changed().keys() & {"describe"}, f"the task {task.name} has label words of its own")
 
 
 def _check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) -> None:
@@ -60,21 +61,22 @@ def _check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) 
 
     if task.is_regression:
         refuse(doubt.changed(), "a regression has no probabilities by which to flag a row")
-    if not (isinstance(run, StackedPredictor) and len(run.head.typical)):
+    if not (isinstance(run, StackedPredictor) and len(run.head.held_out_ood_scores)):
         refuse(doubt.changed().keys() & {"min_fit"}, "only an auto run from ten rows or more can flag 'fits none'")
 
 
-def _are_one(first: Path, second: Path) -> bool:
+def _is_same_file(first: Path, second: Path) -> bool:
     return first == second or (first.exists() and second.exists() and first.samefile(second))
 
 
 def read_training(
-    paths: list[Path], task_name: str | None, files: FileOptions, shape: TaskOptions
+    paths: list[Path], task_name: str | None, files: FileOptions, task_options: TaskOptions
 ) -> tuple[Task, Dataset]:
+    """The task and its training rows. With no `task_name`, the task is inferred from the files."""
     if task_name is not None:
-        task = named_task(task_name, shape)
+        task = named_task(task_name, task_options)
         return task, task.read(paths, files)
-    task, rows = read_labelled(paths, files, shape)
+    task, rows = read_labelled(paths, files, task_options)
     log.info("%s", printable(f"read {rows.source} ({rows.description})"))
     log.info("%s", label_counts(task, rows))
     return task, rows
@@ -83,13 +85,13 @@ def read_training(
 def read_unlabeled(
     task: Task, paths: list[Path] | None, files: FileOptions, *others: list[Path] | None
 ) -> list[Example]:
-    """`others` are the command's other files, for which some of the options may be meant."""
+    """The rows of --unlabeled. `others` are the command's other files, for which some file options may be meant."""
     return task.read(paths, options_for(paths, files, *others), with_labels=False) if paths else []
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The flags of a command that scores a file."""
+    """The flags that `predict` and `evaluate` share: which file to score, and with what."""
 
     data: DataFile
     run: RunFolder = None
@@ -98,13 +100,13 @@ class Request:
     model: ModelName = None
     unlabeled: UnlabeledFiles = None
     files: FileOptions
-    shape: TaskOptions = TaskOptions()  # noqa: RUF009
+    task_options: TaskOptions = TaskOptions()  # noqa: RUF009
     auto: AutoOptions = AutoOptions()  # noqa: RUF009
     prompt: PromptOptions = PromptOptions()  # noqa: RUF009
     options: ScoringOptions
 
     def output(self, path: Path | None, overwrite: bool) -> Output | None:
-        """The file to write, guarded against all that the command reads."""
+        """The file to write, if any, after checking that it is none of the files that the command reads."""
         if path is None:
             refuse(["overwrite"] * overwrite, "no file is being written")
             return None
@@ -120,7 +122,10 @@ class Request:
     def open(
         self, read: Callable[[FileRows], Rows], with_labels: bool, doubt: DoubtOptions | None = None
     ) -> tuple[Rows, Predictor]:
-        """`read` goes through the file before any weights load, so that a fault in it costs no wait."""
+        """The rows that `read` makes of the data file, and the predictor.
+
+        `read` is called before any weights load, so that a fault in the file shows at once.
+        """
         doubt, files = doubt or DoubtOptions(), options_for([self.data], self.files, self.unlabeled)
         check_timeout(self.options)
         if self.labels is not None and (self.run or self.task_name):
@@ -133,9 +138,9 @@ class Request:
             return rows, self._recalibrated(predictor)
         if self.labels is not None:
             names = [name.strip() for name in next(csv.reader([self.labels], skipinitialspace=True), [])]
-            task, file = stream_for_labels(self.data, [*filter(None, names)], files, self.shape, with_labels)
+            task, file = stream_for_labels(self.data, [*filter(None, names)], files, self.task_options, with_labels)
         elif self.task_name is not None:
-            task = named_task(self.task_name, self.shape)
+            task = named_task(self.task_name, self.task_options)
             file = FileRows.open(task, self.data, files, with_labels)
         else:
             raise FlagpromptError("give --run for a trained run, or --labels or --task to score with no training")
@@ -156,7 +161,7 @@ class Request:
 
         from flagprompt.predictors.zero_shot import zero_shot
 
-        check_descriptions(task, self.shape)
+        check_descriptions(task, self.task_options)
         if not self.prompt.pattern and len(task.pvps) > 1:
             log.info("averaging the task's %d patterns; --pattern 0 scores with only the first", len(task.pvps))
         return zero_shot(task, self.model or DEFAULT_MODEL, self.prompt, self.options, unlabeled)
@@ -164,7 +169,7 @@ class Request:
     def _load_run(self, run: Path) -> Predictor:
         if self.model or self.prompt.pattern or self.prompt.input_form != "auto":
             raise FlagpromptError("a run has its own model and pattern; leave out --model, --pattern and --input-form")
-        if self.auto != AutoOptions() or self.shape != TaskOptions():
+        if self.auto != AutoOptions() or self.task_options != TaskOptions():
             raise FlagpromptError(
                 "--fast, --embedding-model, --pair, --multi-label and --describe go with training a run"
             )
@@ -200,6 +205,6 @@ class Request:
             return []
         if self.prompt.calibrate is False or not task.is_single_label:
             raise FlagpromptError("--unlabeled is only for calibration, which is off here")
-        if any(_are_one(path, self.data) for path in self.unlabeled):
+        if any(_is_same_file(path, self.data) for path in self.unlabeled):
             raise FlagpromptError("--unlabeled must be another file: a row's prediction can't depend on its neighbours")
         return read_unlabeled(task, self.unlabeled, self.files, [self.data])

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from flagprompt.cli.flags import LAUNCHER_OPTIONS, DataFile, ModelName, TaskName, Without, refuse
+from flagprompt.cli.flags import DataFile, ModelName, TaskName, Without, refuse
+from flagprompt.cli.headings import LAUNCHER_OPTIONS
 from flagprompt.cli.printing import label_counts, label_text
 from flagprompt.cli.requests import check_descriptions, named_task
 from flagprompt.errors import FlagpromptError, listing
@@ -31,23 +32,31 @@ def show(
     model: ModelName = None,
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 3,
     files: FileOptions,
-    shape: TaskOptions,
+    task_options: TaskOptions,
     prompt: PromptOptions,
     options: Annotated[ScoringOptions, Without(LAUNCHER_OPTIONS | {"batch_size"})],
 ) -> None:
-    """Show how a file is read; with --task or --model, also what the model sees and its own words for the blank."""
+    """Show how a file is read, and what a model sees.
+
+    With --task or --model, it prints each row's cloze and tokens, and the model's likeliest words for the blank.
+    """
     if current_launch() is not None:
         raise FlagpromptError("show runs in one process, without a launcher")
     if task_name is None:
-        task, examples, why_unlabeled = read_any(data, files, shape)
+        task, examples, why_unlabeled = read_any(data, files, task_options)
     else:
-        task, why_unlabeled = named_task(task_name, shape), ""
+        task, why_unlabeled = named_task(task_name, task_options), ""
         examples = task.read(data, files)
     asks_model = rows and (task.pvps or (model and not why_unlabeled))
     if asks_model:
-        check_descriptions(task, shape)
+        check_descriptions(task, task_options)
     else:
-        given = [*["model"] * bool(model), *["describe"] * bool(shape.describe), *prompt.changed(), *options.changed()]
+        given = [
+            *["model"] * bool(model),
+            *["describe"] * bool(task_options.describe),
+            *prompt.changed(),
+            *options.changed(),
+        ]
         refuse(given, "show asks a model only about one row or more, given --task, or --model and a file with labels")
     _show_file(task, examples, why_unlabeled)
     if asks_model:
@@ -78,14 +87,14 @@ def _show_clozes(
     model = ClozeModel.from_pretrained(name, input_form=prompt.input_form)
     prompt = replace(prompt, pattern=prompt.pattern or (0,))
     predictor = zero_shot(with_written_pvps(task, model.tokenizer.form), model, prompt, options)
-    for index, part in zip(prompt.pattern, predictor.parts, strict=True):
-        strategy = part.strategy
+    for index, scorer in zip(prompt.pattern, predictor.parts, strict=True):
+        strategy = scorer.strategy
         cut = sum(bool(record.cut) for record in strategy.encode(examples))
         print(f"\npattern {index}: {strategy.pvp.pattern!r}")
         print(f"model: {model.source.name} ({model.family.name}, {strategy.name})")
         print(f"cut to fit {strategy.max_length} tokens: {cut} of {counted(len(examples), 'row')}")
         for example in examples[:rows]:
-            _show_row(part, example)
+            _show_row(scorer, example)
 
 
 def _show_row(predictor: Scorer, example: Example) -> None:

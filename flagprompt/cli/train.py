@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from flagprompt.cli.flags import ModelName, TaskName, TrainFiles, UnlabeledFiles, check_timeout, refuse
+from flagprompt.cli.headings import DATA
 from flagprompt.cli.printing import print_training
 from flagprompt.cli.requests import check_descriptions, read_training, read_unlabeled
 from flagprompt.io.tables import options_for
@@ -21,26 +22,35 @@ def train(
     task_name: TaskName = None,
     dev: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Labelled rows to measure the run on. Repeat it for several files."),
+        typer.Option(
+            metavar="FILE",
+            help="Labelled rows to measure the run on. Repeat it for several files.",
+            rich_help_panel=DATA,
+        ),
     ] = None,
     unlabeled: UnlabeledFiles = None,
     model: ModelName = None,
     method: Annotated[str, typer.Option(help="auto, finetune, supervised, adapet, pet, ipet or zero-shot.")] = "auto",
-    shots: Annotated[int | None, typer.Option(help="Train on a seeded sample of this many rows a label.")] = None,
+    shots: Annotated[
+        int | None, typer.Option(help="Train on a seeded sample of this many rows a label.", rich_help_panel=DATA)
+    ] = None,
     files: FileOptions,
-    shape: TaskOptions,
+    task_options: TaskOptions,
     auto: AutoOptions,
     prompt: PromptOptions,
     settings: MethodOptions,
     options: TrainingOptions,
 ) -> None:
-    """Train a classifier, and save it as a run folder."""
+    """Train a classifier, and save it as a run folder.
+
+    Only --train and --out are needed: the text and label columns are detected, and the method auto picks its models.
+    """
     check_timeout(options)
-    task, rows = read_training(train_files, task_name, options_for(train_files, files, dev, unlabeled), shape)
+    task, rows = read_training(train_files, task_name, options_for(train_files, files, dev, unlabeled), task_options)
     if method == "supervised":
-        refuse(shape.changed().keys() & {"describe"}, "a classification head reads no label's words")
+        refuse(task_options.changed().keys() & {"describe"}, "a classification head reads no label's words")
     elif method != "auto":
-        check_descriptions(task, shape)
+        check_descriptions(task, task_options)
     if method == "zero-shot" and not settings.demonstrations:
         refuse(
             [*["shots"] * (shots is not None), *options.changed().keys() & {"seed"}],

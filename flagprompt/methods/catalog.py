@@ -7,6 +7,7 @@ from flagprompt.errors import FlagpromptError, listing, unknown
 from flagprompt.options import AutoOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.tasks import Task
 from flagprompt.tasks.kinds import CHOICE, MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind
+from flagprompt.utils.reporting import as_flag
 
 
 class Traits(NamedTuple):
@@ -56,7 +57,7 @@ def check_options(method: str, task: Task, given: Iterable[str]) -> None:
     if task.kind not in traits.kinds:
         raise FlagpromptError(f"the method {method} is not for a {task.kind} task; use finetune or auto")
     if unused := [name for name in given if name not in traits.options]:
-        flags = listing(f"--{name.replace('_', '-')}" for name in unused)
+        flags = listing(map(as_flag, unused))
         other = next((name for name in ["finetune", *METHODS] if METHODS[name].options.issuperset(unused)), None)
         raise FlagpromptError(
             f"the method {method} has no use for {flags}" + (f"; try --method {other}" if other else "")

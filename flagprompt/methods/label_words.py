@@ -25,7 +25,7 @@ from flagprompt.tasks import PVP, Example, Task
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.pattern import parse_pattern
 from flagprompt.utils.launch import current_launch
-from flagprompt.utils.reporting import counted, log, progress
+from flagprompt.utils.reporting import as_flag, counted, log, progress
 
 Search = Literal["petal", "lm-bff"]
 
@@ -68,7 +68,7 @@ def search_label_words(
     if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
         raise FlagpromptError(f"count must be a whole number of at least 1, not {count!r}")
     if unused := [name for name in prompt.changed() | options.changed() if name not in _OPTIONS]:
-        raise FlagpromptError(f"the search has no use for {listing('--' + name.replace('_', '-') for name in unused)}")
+        raise FlagpromptError(f"the search has no use for {listing(map(as_flag, unused))}")
     rows = training_rows(task, train, is_rest_used=bool(unlabeled))
     if len({row.label for row in rows}) < len(task.labels):
         raise FlagpromptError("the search needs a row of every label")

@@ -19,7 +19,12 @@ FeatureExtractor = Sequence[Scorer]
 Features = Mapping[str, Array]
 
 # The key in a stored run for each of a Head's own arrays.
-_HEAD_KEYS = {"bias": "bias", "ood_weights": "sign_weights", "typical": "typical", "labels_compete": "labels_compete"}
+_HEAD_KEYS = {
+    "bias": "bias",
+    "ood_weights": "sign_weights",
+    "held_out_ood_scores": "typical",
+    "labels_compete": "labels_compete",
+}
 
 
 @dataclass
@@ -51,7 +56,8 @@ class Head:
     terms: dict[str, HeadTerm]  # by the feature that each reads
     bias: Array  # [labels]
     ood_weights: Array = field(default_factory=lambda: np.zeros(0))  # one for each column of `ood_features`
-    typical: Array = field(default_factory=lambda: np.zeros(0))  # those weighted sums for held-out rows, sorted
+    # Those weighted sums for held-out rows, sorted: the calibration set of the conformal p-values.
+    held_out_ood_scores: Array = field(default_factory=lambda: np.zeros(0))
     # Set for a zero-shot multi-label head. It has learnt no threshold, so a label is on by its share of a softmax.
     labels_compete: Array = field(default_factory=lambda: np.zeros(1, dtype=bool))
 
@@ -65,7 +71,7 @@ class Head:
 
         None if there were too few training rows to tell.
         """
-        if not len(self.typical):
+        if not len(self.held_out_ood_scores):
             return None
         best = scores.argmax(axis=1)
         distances = [
@@ -73,8 +79,9 @@ class Head:
             for name, term in sorted(self.terms.items())
             if term.centroids is not None
         ]
-        ranks = np.searchsorted(self.typical, ood_features(scores, distances) @ self.ood_weights, side="right")
-        return (ranks + 1) / (len(self.typical) + 1)
+        ood_scores = ood_features(scores, distances) @ self.ood_weights
+        ranks = np.searchsorted(self.held_out_ood_scores, ood_scores, side="right")
+        return (ranks + 1) / (len(self.held_out_ood_scores) + 1)
 
     def tensors(self) -> dict[str, Array]:
         """Every array, under the key that a run stores it by."""

@@ -49,7 +49,7 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
 
 @cache
 def _console() -> "Console":
-    """Bars nest only on one console, and rich's global one is the host program's."""
+    """One console for all our bars, since they nest only on one. rich's global console is left to the host program."""
     from rich.console import Console
 
     return Console(stderr=True)
@@ -69,12 +69,18 @@ def _logging_progress(description: str, total: int) -> Callable[[int], None]:
     return advance
 
 
+def as_flag(option: str) -> str:
+    """An option's name on the command line, such as --max-length for max_length."""
+    return f"--{option.replace('_', '-')}"
+
+
 def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 row" or "2,000 rows"."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def printable(text: str) -> str:
-    """A file's control characters must not reach the terminal as commands."""
+    """The text with its control characters escaped, so that a file's content can't send commands to a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 

@@ -249,9 +249,9 @@ def imported_by(*arguments):
     return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
-@pytest.mark.parametrize("command", ["--help", "tasks"])
+@pytest.mark.parametrize("command", ["--help", "train --help", "tasks"])
 def test_quick_commands_import_nothing_heavy(command):
-    modules = imported_by(command)
+    modules = imported_by(*command.split())
     assert "typer" in modules
     assert modules.isdisjoint({"torch", "transformers", "numpy", "rich"})
 

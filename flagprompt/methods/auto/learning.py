@@ -97,8 +97,8 @@ def _build_head(stack: Stack, by_model: LearnersByModel, features: FeaturesByMod
         # Each is standardized, and the distances together weigh as much as the margin does.
         shares = np.array([1.0, *[1 / max(len(distances), 1)] * len(distances)])
         head.ood_weights = shares / np.maximum(found.std(axis=0), 1e-6)
-        typical = np.sort(found @ head.ood_weights)
-        head.typical = typical[:: -(-len(typical) // _MOST_OOD_ROWS)]
+        ood_scores = np.sort(found @ head.ood_weights)
+        head.held_out_ood_scores = ood_scores[:: -(-len(ood_scores) // _MOST_OOD_ROWS)]
     return head
 
 
