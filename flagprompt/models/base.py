@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.errors import FlagpromptError, located
+from flagprompt.models import fastpaths
 from flagprompt.models.adapters import ADAPTER_FILE, attach, save_trained
 from flagprompt.models.checksums import fingerprint, sampled_fingerprint
-from flagprompt.models.families.detection import find_family
+from flagprompt.models.families import find_family
 from flagprompt.models.families.family import Family
 from flagprompt.models.families.layout import Shape, Term
-from flagprompt.models.fastpaths import onednn
+from flagprompt.models.fastpaths import readout
 from flagprompt.models.hardware import Hardware
 from flagprompt.models.loading import quietly, save_network
 from flagprompt.options import Adapter
@@ -137,8 +138,11 @@ class Model(nn.Module, ABC):
         """A new network whose weights are mapped from the files, as stored. They take no memory until they change."""
         # New weights follow torch's seed, and leave its generator where the caller had it.
         with located(self.source.name), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            network = self._load()
-            onednn.install(network)
+            network: Any = self._load()
+            if self.family.fast_paths:
+                fastpaths.install(network, is_cloze=self.kind == "cloze")
+            else:
+                readout.hook_output_layer(network.get_output_embeddings())
             if self.adapter is not None:
                 attach(self.adapter, network, self._adapter_file, self.kind == "head")
             return network.train(self.training)
@@ -157,6 +161,8 @@ class Model(nn.Module, ABC):
 
     def materialize(self, hardware: Hardware, trainable: bool = False) -> None:
         """Put the weights on a device. Those read only for scoring are kept in its precision."""
+        if hardware.precision == "int8" and not self.family.fast_paths:
+            raise FlagpromptError(f"int8 is one of the fast paths, which {fastpaths.SWITCH}=0 turns off")
         is_usable = self._is_whole or not (trainable or self.placement)
         if self._network is not None and is_usable and hardware == self.hardware:
             return
@@ -194,7 +200,12 @@ class Model(nn.Module, ABC):
         if self.adapter is not None:
             self._adapter_file = folder.resolve() / ADAPTER_FILE
             return
-        self.source, self.family = self.source._replace(revision=None, folder=folder.resolve()), find_family(folder)
+        self._set_folder(folder, folder)
+
+    def _set_folder(self, folder: Path, config_folder: Path) -> None:
+        family = find_family(config_folder)
+        family.fast_paths = self.family.fast_paths  # the network in memory keeps its patches, or its lack of them
+        self.source, self.family = self.source._replace(revision=None, folder=folder.resolve()), family
         self.tokenizer_path = None
 
     def save(self, folder: Path) -> None:

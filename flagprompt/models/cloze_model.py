@@ -12,7 +12,7 @@ from flagprompt.cloze import Batch, Record
 from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models.base import ClozeOutput, Model, TokenScores
-from flagprompt.models.families.detection import find_family
+from flagprompt.models.families import find_family
 from flagprompt.models.families.layout import Layout, Shape, Slot
 from flagprompt.models.fastpaths import readout
 from flagprompt.models.fastpaths.prefix_cache import Prefix
@@ -59,7 +59,6 @@ class ClozeModel(Model):
     def _load(self) -> nn.Module:
         network = self.family.load(self.source.folder)
         self._fit_embeddings(network)
-        readout.install(network.get_output_embeddings())  # type: ignore[operator]
         return network
 
     def shape(self, batch: Batch, record: Record) -> Shape:
@@ -147,10 +146,10 @@ class ClozeModel(Model):
         request = Readout(slots, tokens if is_plain else None, inputs.get("decoder_positions"))
         with readout.reading(request):
             logits = self._run(lambda: self.family.logits(network, inputs))
-        if request.states is None:
-            logits, request.tokens = logits[request.slots[:, 0], request.slots[:, 1]].float(), None
-        else:
+        if request.is_gathered:
             logits = logits[0].float()
+        else:
+            logits, request.tokens = request.at_slots(logits).float(), None
         if tokens is not None:
             return (logits[:, tokens] if request.tokens is None else logits), request
         if self.tokenizer.added:

@@ -14,7 +14,7 @@ from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models.base import ClozeOutput, Model
 from flagprompt.models.checksums import files_of
-from flagprompt.models.families.detection import find_family
+from flagprompt.models.families import find_family
 from flagprompt.models.families.family import Family
 from flagprompt.models.families.layout import Shape
 from flagprompt.models.families.masked import encoder_inputs
@@ -121,8 +121,7 @@ class EncoderModel(Model):
                 shutil.copyfile(path, folder / path.relative_to(source))
 
     def move_to(self, folder: Path) -> None:
-        self.source = self.source._replace(revision=None, folder=folder.resolve())
-        self.family = find_family(folder / self.config.network)
+        self._set_folder(folder, folder / self.config.network)
 
 
 def _plain_config(config: Any) -> EncoderConfig:

@@ -12,7 +12,7 @@ from flagprompt.cloze.records import sent
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.io.cells import as_text
 from flagprompt.models.base import ClozeOutput, Model
-from flagprompt.models.families.detection import find_family
+from flagprompt.models.families import find_family
 from flagprompt.models.families.layout import Shape
 from flagprompt.models.families.masked import encoder_inputs
 from flagprompt.models.loading import check_files, check_none_missing, load_network

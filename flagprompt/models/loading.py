@@ -1,4 +1,4 @@
-"""Loads transformers' configs and networks quietly, and reports what a checkpoint lacks."""
+"""Loads and saves transformers' configs and networks quietly, and reports what a checkpoint lacks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,10 @@ from functools import reduce
 from logging import Logger
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
-from transformers.activations import NewGELUActivation
-from transformers.modeling_utils import load_state_dict
+from transformers import modeling_utils
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
@@ -20,9 +18,9 @@ from flagprompt.utils.hub import weight_files
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Transformers' load reports alarm users over unused heads; what matters in them becomes an error here."""
-    # Its switch for progress bars also throws the hub's, which couldn't be put back as it was.
-    with errors_only(logging.get_logger("transformers")), patch.object(logging, "_tqdm_active", False):
+    """Silence transformers' warnings and progress bars. What matters in its load report is raised as an error."""
+    # `disable_progress_bar` would also turn off the hub's bars, whose settings couldn't be restored.
+    with errors_only(logging.get_logger("transformers")), _replaced(logging, "_tqdm_active", False):
         yield
 
 
@@ -37,6 +35,7 @@ def errors_only(logger: Logger) -> Iterator[None]:
 
 
 def check_files(folder: Path) -> None:
+    """Refuse a folder that is not a whole checkpoint, before any weights are read."""
     if not (folder / "config.json").is_file():
         hint = "; a run folder goes after --run" if (folder / "flagprompt.json").is_file() else ""
         raise FlagpromptError(f"the folder has no config.json{hint}")
@@ -53,8 +52,6 @@ def load_config(folder: Path) -> Any:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # each config class validates in its own way
         raise FlagpromptError(f"its config.json can't be loaded: {first_line(error)}") from None
-    if getattr(config, "quantization_config", None):  # its loaders fetch kernels from the hub
-        raise FlagpromptError("it is quantized; give the full model, and to score faster on a CPU, the precision int8")
     # Nothing is generated, so a cache of keys and values would only take memory.
     config.get_text_config().use_cache = False
     return config
@@ -80,33 +77,41 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
         raise
     except Exception as error:  # safetensors, pickle and zip each raise their own
         raise FlagpromptError(f"its weights can't be loaded: {first_line(error)}") from None
-    _fuse_activations(network)
     return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
 
 
-def check_none_missing(missing: list[str]) -> None:
+def check_none_missing(missing: list[str], cause: str = "its weights are partial") -> None:
     if missing:
-        raise FlagpromptError(f"its weights are partial ({len(missing)} tensors are missing, such as {missing[0]})")
+        raise FlagpromptError(f"{cause} ({len(missing)} tensors are missing, such as {missing[0]})")
 
 
 def save_network(network: Any, folder: Path) -> None:
     # No network here is wrapped. To check, transformers would import DeepSpeed, which prints to standard output.
-    unwrapped = patch("transformers.modeling_utils.unwrap_model", lambda model, *_, **__: model)
+    unwrapped = _replaced(modeling_utils, "unwrap_model", lambda model, *_, **__: model)
     # In a host program's process group, it would write nothing except on rank 0.
-    on_any_rank = patch.object(type(network), "should_save_on_this_rank", lambda *_: True, create=True)
+    on_any_rank = _replaced(network, "should_save_on_this_rank", lambda *_: True)
     with quietly(), unwrapped, on_any_rank:
         network.save_pretrained(folder)
 
 
-def _fuse_activations(network: Any) -> None:
-    """transformers spells out this GELU as eight passes over memory, where torch has it as one."""
-    for module in list(network.modules()):
-        for name, child in module.named_children():
-            if type(child) is NewGELUActivation:
-                setattr(module, name, torch.nn.GELU("tanh"))
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of a module or an instance for the length of a block."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        if before:
+            own.update(before)
+        else:
+            own.pop(name, None)
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
-    """In this type the tensors are mapped from the files, and in any other they are copied. Configs misstate it."""
-    tensors = (tensor for file in weight_files(folder) for tensor in load_state_dict(file, "meta").values())
+    """The dtype in the weight files, which configs misstate. Only in it are tensors memory-mapped, and not copied."""
+    tensors = (
+        tensor for file in weight_files(folder) for tensor in modeling_utils.load_state_dict(file, "meta").values()
+    )
     return reduce(torch.promote_types, {tensor.dtype for tensor in tensors if tensor.is_floating_point()})

@@ -1,4 +1,4 @@
-"""Probabilities equal those of a plain transformers forward pass."""
+"""Probabilities equal those of a plain transformers forward pass, with the fast paths on and off."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,16 @@ from tiny import CAUSAL, MASKED, SEQ2SEQ, SPECS
 
 RAW, FP32 = PromptOptions(calibrate=False), ScoringOptions(precision="fp32")
 CLOZE_MODELS = [name for name in SPECS if name not in ("chat", "flan") and not name.endswith(("bare", "tokenizer"))]
+
+
+both_ways = pytest.mark.parametrize("fast_paths", ["1", "0"], indirect=True)
+# Real models take longer, so only the slow suite runs them with the fast paths off.
+real_both_ways = pytest.mark.parametrize("fast_paths", ["1", pytest.param("0", marks=pytest.mark.slow)], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def fast_paths(request, monkeypatch):
+    monkeypatch.setenv("FLAGPROMPT_FAST_PATHS", request.param)
 
 
 def check_parity(folder, auto_class, rights=(".", " and so it is.")):
@@ -32,6 +42,7 @@ def check_parity(folder, auto_class, rights=(".", " and so it is.")):
 
 
 @pytest.mark.parametrize("name", CLOZE_MODELS)
+@both_ways
 def test_tiny_models(tiny, name):
     check_parity(tiny(name), SPECS[name][0])
 
@@ -56,12 +67,14 @@ def test_tiny_models(tiny, name):
         ),
     ],
 )
+@real_both_ways
 def test_real_models(name, auto_class, all_threads):
     check_parity(ClozeModel.from_pretrained(name).source.folder, auto_class)
 
 
 @pytest.mark.parametrize("verbalizer", [SINGLE, MULTI])
 @pytest.mark.parametrize("name", ["flan", "google/flan-t5-small"])
+@both_ways
 def test_flan_gets_a_question_and_no_sentinel(tiny, name, verbalizer):
     predictor = zero_shot(sentiment(verbalizer=verbalizer), tiny(name) if name in SPECS else name, RAW, FP32)
     reference = Reference(predictor.model.source.folder, SEQ2SEQ)
@@ -74,6 +87,7 @@ def test_flan_gets_a_question_and_no_sentinel(tiny, name, verbalizer):
 
 
 @pytest.mark.parametrize("name", ["chat", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow)])
+@both_ways
 def test_a_chat_model_replies_inside_its_template(tiny, name):
     predictor = zero_shot(sentiment(), tiny(name) if name in SPECS else name, RAW, FP32)
     reference = Reference(predictor.model.source.folder, CAUSAL)
@@ -90,6 +104,7 @@ def test_a_chat_model_replies_inside_its_template(tiny, name):
     np.testing.assert_allclose(probabilities(predictor, ["okay"]), softmax(scores), atol=1e-4)
 
 
+@both_ways
 def test_a_separator_starts_the_second_segment(tiny):
     reference = Reference(tiny("bert"), MASKED)
     encoded = reference.tokenizer("good food", "It was [MASK].", return_tensors="pt")
@@ -101,6 +116,7 @@ def test_a_separator_starts_the_second_segment(tiny):
     np.testing.assert_allclose(probabilities(predictor, ["good food"]), expected, atol=1e-4)
 
 
+@both_ways
 def test_stepwise_decoding_fills_the_surest_token_first(tiny):
     reference = Reference(tiny("roberta"), MASKED)
 
@@ -128,6 +144,7 @@ def test_stepwise_decoding_fills_the_surest_token_first(tiny):
 
 
 @pytest.mark.parametrize("verbalizer", [SINGLE, MULTI])
+@both_ways
 def test_states_and_whole_vocabulary_logits_on_request(tiny, verbalizer):
     model, reference = ClozeModel.from_pretrained(tiny("gpt2")), Reference(tiny("gpt2"), CAUSAL)
     batch = collate_strategy(sentiment(verbalizer=verbalizer), model.tokenizer)(reviews(4))
@@ -139,6 +156,7 @@ def test_states_and_whole_vocabulary_logits_on_request(tiny, verbalizer):
     torch.testing.assert_close(output.states[1], plain.hidden_states[-1][0, -1], atol=1e-4, rtol=0)
 
 
+@both_ways
 def test_rows_with_fewer_answers_are_marked_invalid(tiny):
     model = ClozeModel.from_pretrained(tiny("bert"))
     output = model(collate_strategy(choice_task(), model.tokenizer)(choice_rows()))
@@ -147,6 +165,7 @@ def test_rows_with_fewer_answers_are_marked_invalid(tiny):
 
 
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "distilbert/distilgpt2", "google/flan-t5-small"])
+@real_both_ways
 def test_bf16_stays_within_three_points_of_fp32(name, all_threads):
     model = ClozeModel.from_pretrained(name)
     tasks = [sentiment(verbalizer=verbalizer) for verbalizer in (SINGLE, MULTI)]

@@ -1,4 +1,4 @@
-"""Left-to-right models (GPT-2, Llama): the blank is only the place where the answer is scored."""
+"""Left-to-right (causal) models, such as GPT-2 and Llama. There is no mask: each answer continues the text."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,11 +7,10 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
-from flagprompt.cloze.records import padded
 from flagprompt.cloze.tokenization.vocabularies import Vocabulary
 from flagprompt.models.families.family import Family
 from flagprompt.models.families.layout import Layout, Rows, Shape, text_inputs
-from flagprompt.models.families.packing import PACKED_TOKENS, PackedRow, pack, packed_shape, visibility
+from flagprompt.models.families.packing import PACKED_TOKENS, Packer, packed_shape
 from flagprompt.models.families.plans import TensorPlan
 
 _LLAMA_PLAN = TensorPlan(
@@ -48,8 +47,8 @@ class Causal(Family):
     def form(self, vocabulary: Vocabulary, instruction: bool) -> InputForm:
         return InputForm(left_to_right=True, instruction=instruction, limit=self.limit)
 
-    def _room(self, record: Record) -> int:
-        """Packing needs a model that takes any mask and any positions. Others get a row for each answer."""
+    def _capacity(self, record: Record) -> int:
+        """How many answer tokens a row may hold. It is 0 unless the model honours a custom mask and position ids."""
         window = getattr(self.config, "sliding_window", None)
         longest = len(record.before) + max(map(len, record.answers)) + len(record.after)
         can_pack = self.config.model_type in self.plain_output_types and (window is None or longest <= window)
@@ -57,29 +56,21 @@ class Causal(Family):
 
     @property
     def can_share_prefix(self) -> bool:
-        return self.config.model_type in self.plain_output_types and not getattr(self.config, "sliding_window", None)
+        has_window = getattr(self.config, "sliding_window", None)
+        return self.fast_paths and self.config.model_type in self.plain_output_types and not has_window
 
     def shape(self, record: Record) -> Shape:
-        return packed_shape(len(record.before), _fed_lengths(record), self._room(record))
+        return packed_shape(len(record.before), _fed_lengths(record), self._capacity(record))
 
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
         layout = Layout(batch.pvp.score == "mean")
-        rows: list[PackedRow] = []
-        can_pack = all(self._room(record) for record in batch.records)
-        for example, record in enumerate(batch.records):
-            blank = len(record.before) - 1
-            layout.blanks.append((len(rows), blank))
-            for group in pack(_fed_lengths(record), self._room(record) if can_pack else 0):
-                row = PackedRow(list(record.before))
-                for index in group:
-                    tokens = [*record.answers[index], *record.after]
-                    slots = [(len(rows), column) for column in (blank, *row.add(tokens[:-1]))]
-                    layout.read(example, index, tokens, slots, len(record.answers[index]))
-                rows.append(row)
-        layout.inputs = text_inputs([row.ids for row in rows], tokenizer.get_command("PAD").id)
-        if any(row.is_packed for row in rows):
-            positions = padded([row.positions for row in rows], 0)
-            layout.inputs |= {"attention_mask": visibility(rows), "position_ids": positions}
+        packer, capacities = Packer(layout), [self._capacity(record) for record in batch.records]
+        can_pack = all(capacities)  # the whole batch has one kind of attention mask
+        for record, capacity in zip(batch.records, capacities, strict=True):
+            packer.add(record.before, record.answers, capacity if can_pack else 0, after=record.after)
+        layout.inputs = text_inputs([row.ids for row in packer.rows], tokenizer.get_command("PAD").id)
+        if packer.is_packed:
+            layout.inputs |= {"attention_mask": packer.attention_mask(), "position_ids": packer.position_ids()}
         return layout
 
     def graph_inputs(

@@ -1,4 +1,4 @@
-"""GLM: one mask in a context that is read whole, and each answer written from left to right behind it."""
+"""GLM (Du et al., 2022): a bidirectional context with one mask, behind which each answer is written."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from flagprompt.cloze.tokenization.vocabularies import Vocabulary
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.families.family import Family
 from flagprompt.models.families.layout import Layout, Rows, Shape
-from flagprompt.models.families.packing import PACKED_TOKENS, PackedRow, pack, packed_shape, visibility
+from flagprompt.models.families.packing import PACKED_TOKENS, Packer, packed_shape
 from flagprompt.models.families.plans import TensorPlan
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads", "max_sequence_length", "vocab_size")
@@ -49,7 +49,7 @@ class GLM(Family):
         from flagprompt.models.families.glm_network import GLMConfig
 
         # The dropped keys point to the hub's code and its heads.
-        dropped = ("auto_map", "architectures", "quantization_config")
+        dropped = ("auto_map", "architectures")
         return GLMConfig(**{key: value for key, value in settings.items() if key not in dropped})
 
     @classmethod
@@ -81,27 +81,23 @@ class GLM(Family):
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
         layout = Layout(batch.pvp.score == "mean")
         mask, start, pad = (tokenizer.get_command(name).id for name in ("MASK", "SOP", "PAD"))
-        rows: list[PackedRow] = []
-        positions: list[list[int]] = []
-        for example, record in enumerate(batch.records):
-            context, lengths = [*record.before, mask, *record.after], list(map(len, record.answers))
-            if max(lengths) > self.limit:
-                raise FlagpromptError(f"an answer has {max(lengths)} tokens, above the model's limit of {self.limit}")
-            layout.blanks.append((len(rows), len(context)))
-            for group in pack(lengths, max(PACKED_TOKENS, len(context))):
-                row = PackedRow(list(context))
-                for index in group:
-                    answer = record.answers[index]
-                    slots = [(len(rows), column) for column in row.add([start, *answer[:-1]])]
-                    layout.read(example, index, answer, slots, len(answer))
-                rows.append(row)
-                # Every token of an answer stands at the mask's position.
-                positions.append([len(record.before) if step else column for column, step in enumerate(row.steps)])
+        packer = Packer(layout)
+        for record in batch.records:
+            if (longest := max(map(len, record.answers))) > self.limit:
+                raise FlagpromptError(f"an answer has {longest} tokens, above the model's limit of {self.limit}")
+            context = [*record.before, mask, *record.after]
+            packer.add(context, record.answers, max(PACKED_TOKENS, len(context)), start=[start])
+        rows = packer.rows
+        # GLM has two position ids. An answer's tokens all take the mask's position, and count up in the second.
+        positions = [
+            [len(batch.records[row.example].before) if step else column for column, step in enumerate(row.steps)]
+            for row in rows
+        ]
         layout.inputs = {
             "input_ids": padded([row.ids for row in rows], pad),
             "position_ids": padded(positions, 0),
             "block_position_ids": padded([row.steps for row in rows], 0),
-            "attention_mask": visibility(rows, whole_context=True),
+            "attention_mask": packer.attention_mask(bidirectional_context=True),
         }
         return layout
 

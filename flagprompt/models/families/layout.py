@@ -49,7 +49,7 @@ class Layout:
     terms: list[Term] = field(default_factory=list)
     prefix: list[int] = field(default_factory=list)  # what stands before every row, and is left out of them
 
-    def read(self, example: int, answer: int, tokens: Sequence[int], slots: Sequence[Slot], length: int) -> None:
+    def add_terms(self, example: int, answer: int, tokens: Sequence[int], slots: Sequence[Slot], length: int) -> None:
         """The first `length` tokens are the answer. Any others are the text after it, and count in full."""
         weight = 1 / length if self.is_mean else 1.0
         self.terms += [

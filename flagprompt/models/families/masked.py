@@ -1,7 +1,6 @@
 """Masked models (BERT, RoBERTa, ALBERT, DistilBERT, XLM-R, ModernBERT): an answer of n tokens stands as n masks."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +13,14 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.models.families.family import Family
 from flagprompt.models.families.layout import Layout, Rows, Shape, Term, text_inputs
 from flagprompt.models.families.plans import TensorPlan
-from flagprompt.models.fastpaths.readout import install_on_last_layer
+from flagprompt.models.fastpaths.readout import BERT_TYPES
 
 _COUNTS = ("num_attention_heads", "intermediate_size")
 _BERT_PLAN = TensorPlan(
     columns=(r"attention\.self\.(query|key|value)", r"intermediate\.dense"), rows=(r"output\.dense",), counts=_COUNTS
 )
 _PLANS = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert"), _BERT_PLAN),
+    **dict.fromkeys(BERT_TYPES, _BERT_PLAN),
     "albert": TensorPlan(columns=("query|key|value", "ffn"), rows=(r"attention\.dense", "ffn_output"), counts=_COUNTS),
     "distilbert": TensorPlan(columns=("[qkv]_lin", "lin1"), rows=("out_lin", "lin2"), counts=("n_heads", "hidden_dim")),
     "modernbert": TensorPlan(columns=(), fused={"Wqkv": 3, "Wi": 2}, rows=("Wo",), counts=_COUNTS),
@@ -43,14 +42,8 @@ class Masked(Family):
             raise FlagpromptError("a masked model can't follow instructions; use the input form cloze")
         return InputForm(feeds=("MASK", "CLS", "SEP"), has_segments=True, limit=self.limit)
 
-    def load(self, folder: Path) -> nn.Module:
-        network: Any = super().load(folder)
-        if self.plans.get(self.config.model_type) is _BERT_PLAN and not self.config.chunk_size_feed_forward:
-            install_on_last_layer(network.base_model.encoder.layer[-1])
-        return network
-
     def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        if self.plans.get(self.config.model_type) is _BERT_PLAN:
+        if self.config.model_type in BERT_TYPES:
             # Given the mask in any other form, transformers waits for the device, to see if there is any padding.
             added = torch.where(inputs["attention_mask"] > 0, 0, -torch.inf)
             inputs = inputs | {"attention_mask": added[:, None, None]}
@@ -73,7 +66,7 @@ class Masked(Family):
                     row_of_length[len(answer)] = len(rows)
                     rows.append(record.before + [mask] * len(answer) + record.after)
                 slots = [(row_of_length[len(answer)], start + offset) for offset in range(len(answer))]
-                layout.read(example, index, answer, slots, len(answer))
+                layout.add_terms(example, index, answer, slots, len(answer))
         layout.inputs = encoder_inputs(rows, tokenizer, self.config)
         return layout
 

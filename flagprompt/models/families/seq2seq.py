@@ -1,7 +1,6 @@
 """Encoder-decoder models (T5, FLAN-T5, BART): the encoder reads the cloze once, and the decoder writes each answer."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.cloze.tokenization.vocabularies import TransformersVocabulary, Vocabulary
 from flagprompt.models.families.family import Family
-from flagprompt.models.families.layout import Layout, Rows, Shape, Slot, text_inputs
-from flagprompt.models.families.packing import PACKED_TOKENS, PackedRow, packed_shape, visibility
+from flagprompt.models.families.layout import Layout, Rows, Shape, text_inputs
+from flagprompt.models.families.packing import PACKED_TOKENS, Packer, packed_shape
 from flagprompt.models.families.plans import TensorPlan
-from flagprompt.models.fastpaths import t5_attention
 from flagprompt.models.fastpaths.readout import note_context
+from flagprompt.models.fastpaths.t5_attention import T5_TYPES
 
 # The position biases have a column for each head, so each rank takes those of its own heads.
 _T5_PLAN = TensorPlan(
@@ -32,7 +31,7 @@ _STARTS_FROM_LAST = ("mbart", "plbart")
 class Seq2Seq(Family):
     name = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
-    plans = dict.fromkeys(("t5", "mt5"), _T5_PLAN)
+    plans = dict.fromkeys(T5_TYPES, _T5_PLAN)
     plain_output_types = frozenset({"t5", "mt5", "umt5"})
 
     @classmethod
@@ -59,58 +58,39 @@ class Seq2Seq(Family):
             return InputForm(blank_width=0, instruction=True, limit=self.limit, keeps_frame=keeps_frame)
         return InputForm(feeds=("MASK",), blank_width=1, limit=self.limit, keeps_frame=keeps_frame)
 
-    def load(self, folder: Path) -> nn.Module:
-        network = super().load(folder)
-        if self.config.model_type in self.plans:
-            t5_attention.install(network)
-        return network
-
     def shape(self, record: Record) -> Shape:
         length, fed = len(record.before) + len(record.after), {answer[:-1] for answer in record.answers}
-        if self._room and not torch.is_grad_enabled():
-            return packed_shape(length + 1, list(map(len, fed)), self._room)
+        if self._capacity and not torch.is_grad_enabled():
+            return packed_shape(length + 1, list(map(len, fed)), self._capacity)
         # Each decoder row projects the encoder's states again, at about a sixth of their cost.
         return Shape(1 + len(fed) // 6, length + max(map(len, record.answers)))
 
     @property
-    def _room(self) -> int:
-        """For answers' tokens in one row of the decoder. With none, each answer gets a row."""
-        return PACKED_TOKENS if self.config.model_type in self.plans else 0
+    def _capacity(self) -> int:
+        """How many answer tokens a decoder row may hold. Packing needs the patch for T5's position biases."""
+        return PACKED_TOKENS if self.fast_paths and self.config.model_type in T5_TYPES else 0
 
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
         return self._lay_out(batch, tokenizer, 0)
 
     def lay_out_to_score(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
-        return self._lay_out(batch, tokenizer, self._room)
+        return self._lay_out(batch, tokenizer, self._capacity)
 
-    def _lay_out(self, batch: Batch, tokenizer: TokenizerAdapter, room: int) -> Layout:
+    def _lay_out(self, batch: Batch, tokenizer: TokenizerAdapter, capacity: int) -> Layout:
         layout = Layout(batch.pvp.score == "mean")
         mask, pad = tokenizer.get_command("MASK"), tokenizer.get_command("PAD").id
         blank = [] if tokenizer.form.instruction else [mask.id]
         start, rewrites = self.decoder_opening(tokenizer), not self.has_fixed_decoder_rows(tokenizer)
-        rows: list[PackedRow] = []
-        examples: list[int] = []
-        for example, record in enumerate(batch.records):
-            # T5 answers with the sentinel and what it hides. BART, which has a mask of its own, rewrites the text.
-            opening = start + (record.before if rewrites else blank)
-            layout.blanks.append((len(rows), len(opening) - 1))
-            # An answer is read from any other that begins with all but its last token, so the longest come first.
-            slot_after: dict[tuple[int, ...], Slot] = {}
-            for index, answer in sorted(enumerate(record.answers), key=lambda item: -len(item[1])):
-                if (fed := answer[:-1]) not in slot_after:
-                    if not slot_after or len(rows[-1].ids) + len(fed) > len(opening) + room:
-                        rows.append(PackedRow(list(opening)))
-                        examples.append(example)
-                    for end, column in enumerate([len(opening) - 1, *rows[-1].add(fed)]):
-                        slot_after.setdefault(answer[:end], (len(rows) - 1, column))
-                slots = [slot_after[answer[:end]] for end in range(len(answer))]
-                layout.read(example, index, answer, slots, len(answer))
+        packer = Packer(layout)
+        for record in batch.records:
+            # T5 replies with the sentinel and then the answer. BART rewrites the whole text, up to the answer.
+            packer.add(start + (record.before if rewrites else blank), record.answers, capacity, share_prefixes=True)
         layout.inputs = text_inputs([record.before + blank + record.after for record in batch.records], pad)
-        decoder_ids = padded([row.ids for row in rows], pad)
-        layout.inputs |= {"decoder_input_ids": decoder_ids, "examples": torch.tensor(examples)}
-        if any(row.is_packed for row in rows):
-            positions = padded([row.positions for row in rows], 0)
-            layout.inputs |= {"decoder_attention_mask": visibility(rows), "decoder_positions": positions}
+        layout.inputs["decoder_input_ids"] = padded([row.ids for row in packer.rows], pad)
+        layout.inputs["examples"] = torch.tensor([row.example for row in packer.rows])  # each row's encoder input
+        if packer.is_packed:
+            layout.inputs["decoder_attention_mask"] = packer.attention_mask()
+            layout.inputs["decoder_positions"] = packer.position_ids()
         return layout
 
     def graph_inputs(
@@ -127,7 +107,7 @@ class Seq2Seq(Family):
         return tokenizer.form.instruction or tokenizer.get_command("MASK").origin != "own"
 
     def decoder_opening(self, tokenizer: TokenizerAdapter) -> list[int]:
-        """What transformers puts before an answer's tokens when they are given as `labels`."""
+        """The tokens that transformers puts before an answer that is given as `labels`."""
         start, pad = getattr(self.config, "decoder_start_token_id", None), tokenizer.get_command("PAD").id
         if tokenizer.form.legacy_frame:
             return [pad if start is None else start]

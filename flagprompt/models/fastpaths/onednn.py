@@ -1,4 +1,7 @@
-"""Lets scoring do the layers' matrix products in another way. At any other time they are as they always were."""
+"""Routes a network's linear layers to another matrix multiplication, such as oneDNN's, while scoring.
+
+Outside `multiplying_by`, the patched layers behave as the originals do.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from flagprompt.models.activations import layers_of
 
-# From a layer and its input to its output, or to None for the layer's own way.
+# Takes a linear layer and its input, and gives its output, or None to fall back on the layer's own `forward`.
 Product = Callable[[Any, Tensor], Tensor | None]
 
 _FEWEST_WEIGHTS = 2**16  # below this, a call to oneDNN costs more than it saves
@@ -20,7 +23,8 @@ _FEWEST_WEIGHTS = 2**16  # below this, a call to oneDNN costs more than it saves
 _product: ContextVar[Product | None] = ContextVar("product", default=None)
 
 
-def install(network: nn.Module) -> None:
+def patch_linear_layers(network: nn.Module) -> None:
+    """Only those inside the transformer blocks, so embeddings and heads are left alone."""
     for layer in (module for block in layers_of(network) for module in block.modules()):
         if type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(_forward, layer)

@@ -1,4 +1,4 @@
-"""Two shortcuts through the attention of T5's decoder, for scoring."""
+"""Two patches for the attention of T5's decoder: position biases for packed rows, and cheaper cross-attention."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from flagprompt.models.fastpaths.readout import current
 
-_MOST_QUERIES = 8
+T5_TYPES = ("t5", "mt5")
+_MOST_QUERIES = 8  # with more, projecting the keys and values is cheaper
 
 
-def install(network: nn.Module) -> None:
+def patch_decoder(network: nn.Module) -> None:
     for name, module in network.named_modules():
         if name.endswith(".EncDecAttention"):
             module.forward = partial(_cross_attention, module)
@@ -28,10 +29,10 @@ def _position_bias(attention: Any, *lengths: Any, **named: Any) -> Tensor:
 
 
 def _cross_attention(attention: Any, queries: Tensor, *others: Any, **named: Any) -> Any:
-    """For a few queries, without projecting the whole input to keys and values, which costs a sixth of encoding it.
+    """Cross-attention by weight absorption, for a few queries.
 
-    A query's product with every key equals the product of the query, taken back through the key matrix, with the
-    input's own states. Values likewise.
+    Projecting the encoder's states to keys and values costs a sixth of encoding them. Since q . (K h) = (K^T q) . h,
+    the key matrix can be applied to the queries instead, and the value matrix after the weighted sum.
     """
     # peft wraps the matrices, and ZeRO's stage 3 fills them only while they are called.
     is_plain = all(type(layer) is nn.Linear and layer.weight.numel() for layer in (attention.k, attention.v))
@@ -42,10 +43,11 @@ def _cross_attention(attention: Any, queries: Tensor, *others: Any, **named: Any
     states, mask = named["key_value_states"], named.get("mask")  # [rows, input, width], [rows, 1, queries, input]
     rows, length, width = queries.shape
     keys, values = (layer.weight.view(-1, attention.key_value_proj_dim, width) for layer in (attention.k, attention.v))
-    asked = attention.q(queries).view(rows, length, *keys.shape[:2])
-    sought = torch.einsum("rqhd,hdw->rhqw", asked, keys).flatten(1, 2)
-    scores = (sought @ states.mT).float().view(rows, len(keys), length, -1)
+    # r: rows, q: queries, h: heads, d: head size, w: width
+    projected = attention.q(queries).view(rows, length, *keys.shape[:2])
+    absorbed = torch.einsum("rqhd,hdw->rhqw", projected, keys).flatten(1, 2)
+    scores = (absorbed @ states.mT).float().view(rows, len(keys), length, -1)
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    found = (scores.softmax(-1).flatten(1, 2) @ states).view(rows, len(keys), length, width)
-    return attention.o(torch.einsum("rhqw,hdw->rqhd", found, values).flatten(2)), named.get("position_bias"), None
+    mixed = (scores.softmax(-1).flatten(1, 2) @ states).view(rows, len(keys), length, width)
+    return attention.o(torch.einsum("rhqw,hdw->rqhd", mixed, values).flatten(2)), named.get("position_bias"), None
