@@ -1,7 +1,30 @@
 site_name: flagprompt
 use_directory_urls: false
 theme: readthedocs
+nav:
+  - index.md
+  - Getting started:
+      - own-data.md
+      - walkthrough.md
+  - Guides:
+      - auto.md
+      - tasks.md
+      - scoring.md
+      - methods.md
+      - training.md
+      - experiments.md
+      - distributed.md
+  - Look-up:
+      - files.md
+      - output.md
+      - reference.md
+      - performance.md
+      - limits.md
+  - Development:
+      - architecture.md
 validation:
+  nav:
+    omitted_files: warn
   links:
     not_found: ignore  # the pages link to files outside docs/, and tests/test_docs.py checks every link
 plugins:
