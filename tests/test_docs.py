@@ -1,5 +1,6 @@
-"""The commands and programs in the docs run, with a tiny model in place of the real one."""
+"""The commands and programs in the docs run, with a tiny model in place of the real one. What the docs name exists."""
 
+import json
 import re
 import shlex
 import shutil
@@ -10,38 +11,69 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from flagprompt import Task, load_run
+from flagprompt import Task, fit, load_run, load_task
 from flagprompt.experiments.definition import load_experiment
 from launching import deepspeed, started
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README, WALKTHROUGH = ROOT / "README.md", ROOT / "docs/walkthrough.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+SOURCE_FOLDERS = ("flagprompt", "tests", "tools", "examples", "benchmarks", "docs", ".ci")
+
+
+def all_blocks(page):
+    """The page's fenced blocks in order, each as its language and its text."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def blocks(language, pages=PAGES):
-    return [
-        block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    ]
+    return [block for page in pages for kind, block in all_blocks(page) if kind == language]
+
+
+def commands(block, program="flagprompt"):
+    """The arguments of each line that starts the program."""
+    lines = block.replace("\\\n", " ").splitlines()
+    return [shlex.split(line)[1:] for line in lines if line.startswith(f"{program} ")]
+
+
+def without(arguments, *flags):
+    return [word for before, word in zip(["", *arguments], arguments, strict=False) if not {before, word} & {*flags}]
 
 
 @pytest.mark.parametrize(("page", "evaluations"), [("README.md", 2), ("docs/own-data.md", 1), ("docs/methods.md", 0)])
 def test_commands(checkout, cli, page, evaluations):
-    lines = [
-        line for block in blocks("sh", [ROOT / page]) for line in block.splitlines() if line.startswith("flagprompt")
-    ]
-    outputs = [cli(*shlex.split(line)[1:]).out for line in lines]
+    outputs = [cli(*arguments).out for block in blocks("sh", [ROOT / page]) for arguments in commands(block)]
     assert sum("\naccuracy: " in output for output in outputs) == evaluations
     assert len(outputs) > 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
-def test_the_readmes_launcher_job(checkout, tiny):
-    [line] = [block for block in blocks("sh", [ROOT / "README.md"]) if block.startswith("deepspeed --num_gpus 2 ")]
-    words = [*deepspeed(2), *shlex.split(line.replace("\\\n", " "))[3:], "--model", tiny("roberta"), "--steps", 2]
+def test_the_walkthrough_and_the_readmes_launcher_job(checkout, cli, tiny):
+    # A grid and a launched job find their models by themselves, so the tiny one goes in the page's text.
+    namespace, outputs, jobs = {}, [], []
     shutil.copy(ROOT / "deepspeed.json", checkout)
-    with started(words, checkout / "log") as job:
-        assert job.wait() == 0, job.output
+    for language, block in all_blocks(WALKTHROUGH):
+        block = block.replace("distilbert/distilroberta-base", str(tiny("roberta")))
+        if language == "python":
+            exec(block, namespace)
+        elif language == "toml":
+            Path("grid.toml").write_text(block, "utf-8")
+        elif language == "sh":
+            outputs += [cli(*arguments).out for arguments in commands(block)]
+            for arguments in commands(block, "deepspeed"):
+                jobs.append(arguments)
+                with started([*deepspeed(2), *without(arguments, "--num_gpus")], checkout / "log") as job:
+                    assert job.wait() == 0, job.output
+
+    assert load_run("tickets-tuned").training["kept_step"] == 20
+    assert [cell["status"] for cell in json.loads(Path("grid-results/results.json").read_text())] == ["done"] * 8
     assert load_run("sharded").training["hardware"].startswith("2 x cpu")
+    assert outputs[-1].startswith("examples: 32\naccuracy: ")
+
+    # A launch is slow, so this one stands for the README's: the same command, with the same task from another file.
+    [launched], [readmes] = jobs, commands("".join(blocks("sh", [README])), "deepspeed")
+    assert without(launched, "--task", "--model", "--steps") == without(readmes, "--task")
+    assert load_task("tickets.toml") == namespace["task"] == load_task(readmes[readmes.index("--task") + 1])
 
 
 def test_the_demos_commands(checkout, cli):
@@ -50,10 +82,34 @@ def test_the_demos_commands(checkout, cli):
     assert outputs[-1].startswith("examples: 32\naccuracy: ")
 
 
-@pytest.mark.parametrize("program", blocks("python"), ids=range(len(blocks("python"))))
+PROGRAMS = {
+    f"{page.stem}-{number}": program
+    for page in PAGES
+    for number, program in enumerate(blocks("python", [page]))
+    if page != WALKTHROUGH
+}
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_programs(checkout, capsys, program):
     exec(program, {})
     assert re.search(r"0\.\d+", capsys.readouterr().out)
+
+
+def test_the_row_that_the_docs_trace_has_these_tokens_and_probabilities():
+    task = load_task(ROOT / "examples/tickets/task.toml")
+    row = task.read(ROOT / "examples/tickets/train.csv")[0]
+    [scorer] = fit(task, [], method="zero-shot", pattern=0, precision="fp32").parts
+    [record], [prediction] = scorer.strategy.encode([row]), scorer.predict([row])
+    ids = [*record.before, scorer.model.tokenizer.get_command("MASK").id, *record.after]
+    shares = {label: f"{share:.2f}" for label, share in prediction.probabilities.items()}
+
+    trace = (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert f"input_ids  {' '.join(map(str, ids))}\n" in trace
+    assert f"Probability | {' | '.join(shares.values())} |" in trace
+    assert all(
+        f"{word} {shares[label]}" in README.read_text("utf-8") for label, word in task.pvps[0].verbalizer.items()
+    )
 
 
 def test_task_files():
@@ -70,3 +126,17 @@ def test_links_lead_somewhere():
     ]
     assert len(links) > 5
     assert [link for link in links if not link.exists()] == []
+
+
+def test_links_to_headings_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = [
+        (page.name, page.parent / (target or page.name), anchor)
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text("utf-8"))
+    ]
+    assert len(links) > 5
+    assert [(name, target.name, anchor) for name, target, anchor in links if anchor not in anchors(target)] == []
