@@ -67,12 +67,12 @@ def test_the_walkthrough_and_the_readmes_launcher_job(checkout, cli, tiny):
 
     assert load_run("tickets-tuned").training["kept_step"] == 20
     assert [cell["status"] for cell in json.loads(Path("grid-results/results.json").read_text())] == ["done"] * 8
-    assert load_run("sharded").training["hardware"].startswith("2 x cpu")
+    assert load_run("tickets-sharded").training["hardware"].startswith("2 x cpu")
     assert outputs[-1].startswith("examples: 32\naccuracy: ")
 
     # A launch is slow, so this one stands for the README's: the same command, with the same task from another file.
     [launched], [readmes] = jobs, commands("".join(blocks("sh", [README])), "deepspeed")
-    assert without(launched, "--task", "--model", "--steps") == without(readmes, "--task")
+    assert without(launched, "--task", "--out", "--model", "--steps") == without(readmes, "--task", "--out")
     assert load_task("tickets.toml") == namespace["task"] == load_task(readmes[readmes.index("--task") + 1])
 
 
