@@ -1,4 +1,4 @@
-"""Collate strategies: each carries a task and a PVP, and encodes examples into records."""
+"""Collate strategies, which encode a task's examples for one PVP and one tokenizer."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,10 +8,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import ClassVar, Self
 
-from flagprompt.cloze.demonstrations import DemonstrationPool, encode_solved
-from flagprompt.cloze.filling import Filled, fill
+from flagprompt.cloze.demonstrations import DemonstrationPool, encode_demonstration
+from flagprompt.cloze.filling import Template
 from flagprompt.cloze.records import Answer, Batch, Record
-from flagprompt.cloze.template import Template
 from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
 from flagprompt.errors import FlagpromptError, listing, located
@@ -28,7 +27,10 @@ _ROWS_AT_ONCE = 2048
 
 
 class CollateStrategy:
-    """Calling a strategy with examples gives a batch, so it also serves as a DataLoader's `collate_fn`."""
+    """Turns examples into records: it fills the pattern, tokenizes it, and truncates it to `max_length`.
+
+    Calling a strategy with examples gives a batch, so it also serves as a DataLoader's `collate_fn`.
+    """
 
     name: ClassVar[str]
     single_token: ClassVar[bool] = False
@@ -38,25 +40,30 @@ class CollateStrategy:
         task: Task,
         tokenizer: TokenizerAdapter,
         pvp: PVP,
+        template: Template,
         max_length: int | None,
         answers: Sequence[Sequence[Answer]] = (),
     ) -> None:
-        """`answers` has each label's phrases as tokens. A choice task has none, as its rows bring their own."""
+        """`answers` has the token ids of each label's phrases. A choice task has none, as its rows bring their own."""
+        if max_length is not None and max_length < 1:
+            raise FlagpromptError(f"max_length must be at least 1, not {max_length}")
         if max_length is not None and tokenizer.limit is not None and max_length > tokenizer.limit:
             raise FlagpromptError(f"max_length {max_length} is above the model's limit of {tokenizer.limit} tokens")
         self.task, self.tokenizer, self.pvp = task, tokenizer, pvp
         self.max_length = max_length or min(tokenizer.limit or _USUAL_MOST_TOKENS, _USUAL_MOST_TOKENS)
-        self._parts = parse_pattern(pvp.pattern, task.fields)
+        self._template = template
         self._answers = tuple(answer for phrases in answers for answer in phrases)
         self._answer_labels = tuple(label for label, phrases in enumerate(answers) for _ in phrases)
         self._longest_answer = max(map(len, self._answers), default=0)
-        self._options = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
-        self._template = Template(self._parts, self._options if pvp.list_options else [], tokenizer)
-        self.scores_what_follows = _scores_what_follows(task, pvp, tokenizer)
-        self._lead = self._shown(pvp.demonstrations)
+        self._prefix = self._encode_demonstrations(pvp.demonstrations)
+
+    @property
+    def scores_what_follows(self) -> bool:
+        """Whether the text after the blank adds its log-probability to each answer's."""
+        return self._template.scores_what_follows
 
     def with_tokenizer(self, tokenizer: TokenizerAdapter) -> Self:
-        """For an adapter of the same vocabulary, whose frame has changed."""
+        """A copy for the same vocabulary with other tokens around each input, such as a soft prompt's."""
         other = copy(self)
         other.tokenizer = tokenizer
         return other
@@ -65,22 +72,26 @@ class CollateStrategy:
         return self.batch(self.encode(examples))
 
     def batch(self, records: Iterable[Record]) -> Batch:
-        shared = max(len(self.tokenizer.frame.opening) + len(self._lead) - 1, 0)
+        """Group records that this strategy encoded."""
+        shared = max(len(self.tokenizer.frame.opening) + len(self._prefix) - 1, 0)
         return Batch(tuple(records), self.pvp, self.task.kind, self.single_token, shared)
 
     def for_training(self, examples: Sequence[Example]) -> Batch:
-        """Each row gets demonstrations of its own, drawn from the others, so that it never sees its own answer."""
+        """A batch in which each row's demonstrations are drawn from the other rows, so that none leaks its answer."""
         if not self.pvp.demonstrations:
             return self(examples)
         pool = DemonstrationPool(self.task, self.pvp, examples)
         records: list[Record] = []
         for example in examples:
-            records += self._encode([example], self._shown(pool.like(self.pvp.demonstrations, without=example)))
+            demonstrations = pool.like(self.pvp.demonstrations, without=example)
+            records += self._encode([example], self._encode_demonstrations(demonstrations))
         return replace(self.batch(records), shared=0)
 
     def encode(self, examples: Sequence[Example]) -> list[Record]:
+        """One record for each example, in order."""
+
         def encode_from(start: int) -> list[Record]:
-            return self._encode(examples[start : start + _ROWS_AT_ONCE], self._lead)
+            return self._encode(examples[start : start + _ROWS_AT_ONCE], self._prefix)
 
         if len(examples) <= _ROWS_AT_ONCE:
             return encode_from(0)
@@ -88,8 +99,8 @@ class CollateStrategy:
         with without_collection(), ThreadPoolExecutor(2) as pool:
             return list(chain.from_iterable(pool.map(encode_from, range(0, len(examples), _ROWS_AT_ONCE))))
 
-    def _shown(self, demonstrations: Sequence[Demonstration]) -> list[int]:
-        """Their tokens. Each may take as much of the length as the input itself is sure of."""
+    def _encode_demonstrations(self, demonstrations: Sequence[Demonstration]) -> list[int]:
+        """Their token ids, joined. Each demonstration, and the input, gets an equal share of `max_length`."""
         if not demonstrations:
             return []
         limit, is_choice = self.max_length // (len(demonstrations) + 1), self.task.is_choice
@@ -97,41 +108,36 @@ class CollateStrategy:
             return [
                 token
                 for each in demonstrations
-                for token in encode_solved(self.tokenizer, self._parts, each, limit, is_choice)
+                for token in encode_demonstration(self.tokenizer, self._template, each, limit, is_choice)
             ]
 
-    def _fill(self, example: Example) -> Filled:
-        # Sorted, since a choice's place in the list must not give it away.
-        listed = (self._options or sorted(choice.text for choice in example.choices)) if self.pvp.list_options else []
-        return fill(self._parts, example, listed, self.tokenizer)
-
-    def _encode(self, examples: Sequence[Example], lead: list[int]) -> list[Record]:
+    def _encode(self, examples: Sequence[Example], prefix: list[int]) -> list[Record]:
         tokenizer, task, template = self.tokenizer, self.task, self._template
-        room, start = self.max_length - len(lead), len(tokenizer.frame.opening)
-        rows = [template.texts(example) or self._fill(example).texts for example in examples]
+        room, start = self.max_length - len(prefix), len(tokenizer.frame.opening)
+        rows = [template.texts(example) for example in examples]
         answers, labels, width, count = self._answers, self._answer_labels, self._longest_answer, len(task.outcomes)
-        records = []
+        records, is_choice = [], task.is_choice
         for example, encoded in zip(examples, encode_whole(tokenizer, rows, template.blank, room), strict=True):
             try:
-                if task.is_choice:
-                    answers = _encode_choices(tokenizer, example, self._fill(example).lead)
+                if is_choice:
+                    answers = _encode_choices(tokenizer, example, template.fill(example).lead)
                     outcomes = {label: index for index, label in enumerate(task.outcomes_of(example))}
                     labels = tuple(outcomes[choice.label] for choice in example.choices)
                     width, count = max(map(len, answers)), len(outcomes)
                 blank_width = width if tokenizer.form.blank_width is None else tokenizer.form.blank_width
                 if encoded is None or encoded.length + blank_width > room:
-                    encoded = encode_cut(tokenizer, self._fill(example), room, blank_width)
+                    encoded = encode_cut(tokenizer, template.fill(example), room, blank_width)
                 target = task.target(example)
             except FlagpromptError as error:
                 raise FlagpromptError(f"{example.place or 'an example'}: {error}") from None
             before, after, cut = encoded
-            before = before[:start] + lead + before[start:] if lead else before
+            before = before[:start] + prefix + before[start:] if prefix else before
             records.append(Record(before, after, answers, labels, count, target, cut))
         return records
 
 
 class SingleTokenStrategy(CollateStrategy):
-    """Every answer is one token, so one row an example scores them all."""
+    """Every answer is one token, so the logits at one position score them all."""
 
     name = "single-token"
     single_token = True
@@ -144,7 +150,7 @@ class MultiTokenStrategy(CollateStrategy):
 
 
 class HeadStrategy(CollateStrategy):
-    """Plain input for a classification head: a row an example, or in a choice task a row for each choice."""
+    """Plain input for a classification head: one row for each example, or in a choice task for each choice."""
 
     name = "head"
 
@@ -152,42 +158,74 @@ class HeadStrategy(CollateStrategy):
 def collate_strategy(
     task: Task, tokenizer: TokenizerAdapter, pattern: int | PVP = 0, max_length: int | None = None
 ) -> CollateStrategy:
-    """The strategy that a PVP's answers call for. `pattern` is a PVP, or the index of one of the task's."""
+    """Build the function that encodes a task's examples as cloze inputs for one model.
+
+    The answers choose the strategy: single-token if each is one token to this tokenizer, and multi-token otherwise.
+
+    Args:
+        task: The task whose examples it will encode.
+        tokenizer: The model's own, from `model.tokenizer`.
+        pattern: A PVP, or the index of one of the task's.
+        max_length: The most tokens in an input. The longest field is truncated first, and the pattern's own words
+            never are. By default, the model's limit, up to 2,048.
+
+    Returns:
+        A callable from a list of examples to a batch. Pass it to `Trainer.train` or a DataLoader as `collate_fn`.
+
+    Raises:
+        FlagpromptError: If the tokenizer can't spell an answer, two labels get the same tokens, or `max_length` is
+            above the model's limit.
+
+    Example:
+        >>> from flagprompt import ClozeModel, Example, load_task
+        >>> model = ClozeModel.from_pretrained("FacebookAI/roberta-base")
+        >>> collate = collate_strategy(load_task("examples/tickets/task.toml"), model.tokenizer, pattern=1)
+        >>> [record] = collate([Example({"text": "It never came."})]).records
+        >>> model.tokenizer.decode(record.before), model.tokenizer.decode(record.answers[0])
+        ('<s>It never came. This message is about', ' money')
+    """
     pvp = pattern if isinstance(pattern, PVP) else task.pvp(pattern)
     if task.is_choice:
-        return MultiTokenStrategy(task, tokenizer, pvp, max_length)
+        return MultiTokenStrategy(task, tokenizer, pvp, _template(task, pvp, tokenizer), max_length)
     with located(f"pattern {pvp.pattern!r}"):
-        answers = _encode_verbalizer(task, pvp, tokenizer, _stand_in(task, pvp, tokenizer).lead)
-    scores_what_follows = _scores_what_follows(task, pvp, tokenizer)
-    if pvp.score == "prefix" and not scores_what_follows:
-        answers = _telling_prefixes(answers)
-    # A left-to-right model must read each answer before it can score the text that follows.
-    is_single = not scores_what_follows and all(len(answer) == 1 for phrases in answers for answer in phrases)
-    return (SingleTokenStrategy if is_single else MultiTokenStrategy)(task, tokenizer, pvp, max_length, answers)
+        template = _template(task, pvp, tokenizer)
+        answers = _encode_verbalizer(task, pvp, tokenizer, template.lead)
+    # To score the text after the blank, a left-to-right model must be fed each answer whole.
+    if template.scores_what_follows:
+        return MultiTokenStrategy(task, tokenizer, pvp, template, max_length, answers)
+    if pvp.score == "prefix":
+        answers = _unique_prefixes(answers)
+    is_single = all(len(answer) == 1 for phrases in answers for answer in phrases)
+    strategy = SingleTokenStrategy if is_single else MultiTokenStrategy
+    return strategy(task, tokenizer, pvp, template, max_length, answers)
 
 
 def head_strategy(
     task: Task, tokenizer: TokenizerAdapter, max_length: int | None = None, pvp: PVP | None = None
 ) -> CollateStrategy:
-    """`pvp` says how the fields are put together, if not as the task has it."""
+    """For a classification head or a sentence encoder. A `pvp` overrides the task's way of joining its fields."""
     first, *others = (f"{{{name}}}" for name in task.fields)
     second = [*others, "{mask}"] if task.is_choice else others
     pattern = first + ("{sep}" + " ".join(second) if second else "") + ("" if task.is_choice else "{mask}")
     answers = [] if task.is_choice else [[()] for _ in task.outcomes]
-    return HeadStrategy(task, tokenizer, pvp or PVP(task.head_input or pattern), max_length, answers)
+    pvp = pvp or PVP(task.head_input or pattern)
+    return HeadStrategy(task, tokenizer, pvp, _template(task, pvp, tokenizer), max_length, answers)
 
 
 def probe_strategy(task: Task, tokenizer: TokenizerAdapter, pvp: PVP, max_length: int | None = None) -> CollateStrategy:
-    """For a pattern with no verbalizer, of which only the states at the blank are wanted."""
-    return SingleTokenStrategy(task, tokenizer, pvp, max_length, [[(tokenizer.get_command("EOS").id,)]])
+    """For a pattern with no verbalizer, where only the hidden state at the blank is wanted."""
+    dummy_answer = (tokenizer.get_command("EOS").id,)
+    return SingleTokenStrategy(task, tokenizer, pvp, _template(task, pvp, tokenizer), max_length, [[dummy_answer]])
 
 
-def _scores_what_follows(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> bool:
-    return tokenizer.form.left_to_right and any(_stand_in(task, pvp, tokenizer).after)
+def _template(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> Template:
+    parts = parse_pattern(pvp.pattern, task.fields)
+    words = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
+    return Template(parts, words if pvp.list_options else [], tokenizer, lists_choices=pvp.list_options and not words)
 
 
-def _telling_prefixes(answers: list[list[Answer]]) -> list[list[Answer]]:
-    """Each answer up to the first token at which no other label's answer agrees with it."""
+def _unique_prefixes(answers: list[list[Answer]]) -> list[list[Answer]]:
+    """Shorten each answer to its shortest prefix that no other label's answer shares."""
     owners: dict[Answer, set[int]] = defaultdict(set)
     for label, phrases in enumerate(answers):
         for answer in phrases:
@@ -198,11 +236,6 @@ def _telling_prefixes(answers: list[list[Answer]]) -> list[list[Answer]]:
         return next((answer[:end] for end in range(1, len(answer)) if len(owners[answer[:end]]) == 1), answer)
 
     return [list(dict.fromkeys(map(prefix, phrases))) for phrases in answers]
-
-
-def _stand_in(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> Filled:
-    """The pattern filled with a made-up row, which shows what stands around the blank."""
-    return fill(parse_pattern(pvp.pattern, task.fields), Example(dict.fromkeys(task.fields, "x")), [], tokenizer)
 
 
 def _encode_answers(tokenizer: TokenizerAdapter, answers: Sequence[str], lead: str | None) -> list[Answer]:
@@ -234,7 +267,7 @@ def _encode_verbalizer(task: Task, pvp: PVP, tokenizer: TokenizerAdapter, lead: 
 
 
 def _encode_choices(tokenizer: TokenizerAdapter, example: Example, lead: str | None) -> tuple[Answer, ...]:
-    """Real entity lists hold the odd twin or rare letter, so only a row that can't be decided at all is refused."""
+    """Real rows have choices with equal tokens or an unknown letter, so only an undecidable row is refused."""
     check_choices(example.choices)
     answers = _encode_answers(tokenizer, [choice.text for choice in example.choices], lead)
     unknown_id = tokenizer.vocabulary.own.get("UNK")

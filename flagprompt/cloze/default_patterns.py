@@ -1,4 +1,4 @@
-"""Writes patterns and a verbalizer from a task's label names."""
+"""Writes default patterns and a verbalizer from the label names, for a task that has none."""
 
 import re
 from collections.abc import Iterable
@@ -24,14 +24,14 @@ _SOURCE = "written from the label names"
 
 
 def spelt_out(name: str) -> str:
-    """`card_not_working`, `cardNotWorking` and `CARD-NOT-WORKING` as a sentence would have them."""
+    """Turn `card_not_working`, `cardNotWorking` or `CARD-NOT-WORKING` into `card not working`."""
     spaced = re.sub(r"(?<=\w[a-z])[A-Z](?=[a-z])", lambda capital: f" {capital[0].lower()}", name)
     spaced = " ".join(re.sub(r"_|(?<=\w\w)[-.](?=\w\w)", " ", spaced).split())
     return spaced.lower() if spaced.isupper() and len(spaced) > 4 else spaced
 
 
 def label_texts(task: Task) -> list[str] | None:
-    """All that is known of what each label means, or None if some of the names say nothing."""
+    """Each label's name and description as one text, or None if any label is only a code such as 0 or L2."""
     texts = [": ".join(filter(None, parts)) for parts in _names_and_descriptions(task)]
     return texts if task.labels and not task.is_choice and all(texts) else None
 
@@ -49,12 +49,12 @@ def _names_and_descriptions(task: Task) -> list[tuple[str, str]]:
 
 
 def written_pvps(task: Task, form: InputForm) -> list[PVP]:
-    """The likeliest to work come first. There are none if the names say nothing."""
-    return [*_asking_the_column(task, form), *_offering_the_labels(task, form)]
+    """PVPs for a task, best first. There are none if its labels are only codes."""
+    return [*_yes_no_pvps(task, form), *_label_name_pvps(task, form)]
 
 
 def with_written_pvps(task: Task, form: InputForm) -> Task:
-    """The task, with PVPs if it has none. Where its names say nothing, they are still words that can be learnt."""
+    """Give a task PVPs if it has none. Labels that are codes become their own words, which training can teach."""
     if task.pvps or not task.has_classes:
         return task
     names = [as_text(label) for label in task.labels]
@@ -62,7 +62,7 @@ def with_written_pvps(task: Task, form: InputForm) -> Task:
 
 
 def probes(task: Task, form: InputForm) -> list[PVP]:
-    """Patterns with no verbalizer. A head learns from the states at their blanks, whatever the labels are called."""
+    """Generic patterns with no verbalizer, for a linear probe on the hidden state at the blank."""
     if task.is_pair:
         first, second = text_slots(task)
         questions = ["Does the first text imply the second?", "Do the two texts mean the same?"]
@@ -75,8 +75,8 @@ def probes(task: Task, form: InputForm) -> list[PVP]:
     return [PVP(pattern, list_options=False) for pattern in clozes]
 
 
-def _asking_the_column(task: Task, form: InputForm) -> list[PVP]:
-    """Labels such as 0 and 1 in a column named `is_spam` answer the question that its name asks."""
+def _yes_no_pvps(task: Task, form: InputForm) -> list[PVP]:
+    """Make a yes-or-no question of a label column's name, as for 0 and 1 under `is_spam`."""
     name = task.ways_to_hold(task.label)[0][0]
     words = next((words for words in _YES_OR_NO if words.keys() == set(map(label_key, task.labels))), None)
     if words is None or is_usual_name(name) or task.descriptions or is_numbered(name):
@@ -89,12 +89,12 @@ def _asking_the_column(task: Task, form: InputForm) -> list[PVP]:
     return [PVP(pattern, verbalizer, list_options=False, source="written from the label column's name")]
 
 
-def _offering_the_labels(task: Task, form: InputForm) -> list[PVP]:
+def _label_name_pvps(task: Task, form: InputForm) -> list[PVP]:
     if label_texts(task) is None:
         return []
     answers, options = [], []
     for name, description in _names_and_descriptions(task):
-        # A short description is a better answer than the name that needed it.
+        # A label was described because its name is unclear, so a short description makes the better answer.
         is_answer = description and (not name or word_count(description) <= _MOST_WORDS_IN_AN_ANSWER)
         answers.append(description if is_answer else name)
         options.append(f"{name} ({description})" if description and not is_answer else answers[-1])
@@ -118,8 +118,8 @@ def _question(task: Task, form: InputForm, question: str) -> str:
     if len(task.fields) > 1:
         titles = ["First text", "Second text"] if task.is_pair else (name.capitalize() for name in task.fields)
     lines = [f"{title}: {slot}" for title, slot in zip(titles, text_slots(task), strict=False)]
-    has_own_turn = form.instruction and not form.left_to_right
-    return "\n".join([*lines, question]) + (" {mask}" if has_own_turn else "\nAnswer: {mask}")
+    replies_in_decoder = form.instruction and not form.left_to_right
+    return "\n".join([*lines, question]) + (" {mask}" if replies_in_decoder else "\nAnswer: {mask}")
 
 
 def text_slots(task: Task) -> list[str]:

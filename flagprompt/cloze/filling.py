@@ -1,99 +1,170 @@
-"""Fills a pattern with an example's text. Nothing here knows tokens."""
+"""Fills a pattern with an example's texts. It works on strings, before any tokenization."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.errors import FlagpromptError
 from flagprompt.tasks import Example
-from flagprompt.tasks.pattern import KEEP, Field, Marker, Part, is_punctuation
+from flagprompt.tasks.pattern import KEEP, Field, Marker, Part, is_punctuation, literal
 
 MOST_LISTED_OPTIONS = 20
+_MOST_CACHED_FORMATS = 64
 
 
 class Piece(NamedTuple):
+    """A field's text, or some of the pattern's own."""
+
     text: str
-    field: str | None = None  # set if the piece may be cut
+    field: str | None = None  # set if the piece may be truncated
 
 
-Segment = list[Piece]
+Segment = list[Piece]  # the text between two separators, or between a separator and the blank
 
 
 class Filled(NamedTuple):
-    """The text on each side of the blank, split at separators. `after[0]` carries on from the blank."""
+    """The segments on each side of the blank. `before[-1]` and `after[0]` touch it."""
 
     before: list[Segment]
     after: list[Segment]
-    lead: str | None  # the space, or none, that comes with the answer; None if the answer opens a text
+    lead: str | None  # " " or "", to be tokenized with the answer; None if the answer opens a text
 
     @property
     def texts(self) -> list[str]:
-        return [text_of(segment) for segment in self.before + self.after]
+        return [_text_of(segment) for segment in self.before + self.after]
 
 
-def text_of(segment: Segment) -> str:
-    return "".join(piece.text for piece in segment)
+class _Format(NamedTuple):
+    filled: Filled  # with format strings for texts
+    texts: list[str]  # the same, joined for each segment
+
+
+class Template:
+    """A pattern compiled to format strings, so that filling it with a row costs one `str.format` a segment.
+
+    The spaces around a field depend on the row, as when the field is empty. So there is a format for each such case,
+    compiled when it is first met. Nearly all rows share one.
+
+    Attributes:
+        blank: The number of segments before the blank.
+        lead: `Filled.lead` for a verbalizer's answers, which is the same in every row.
+        scores_what_follows: Whether a left-to-right model has text after the blank to score.
+    """
+
+    def __init__(
+        self, parts: Sequence[Part], options: Sequence[str], tokenizer: TokenizerAdapter, lists_choices: bool = False
+    ) -> None:
+        """An instruction lists `options` as the possible answers, or with `lists_choices`, each row's own."""
+        self._parts, self._tokenizer, self._mask = parts, tokenizer, parts.index(Marker.MASK)
+        self._options, self._lists_choices = _listed(options), lists_choices
+        # Each field, its placeholder, and how many parts after the blank it stands. Placeholder 0 is the options'.
+        fields = [(part, index - self._mask) for index, part in enumerate(parts) if isinstance(part, Field)]
+        self._slots = [(field, f"{{{number}}}", offset) for number, (field, offset) in enumerate(fields, 1)]
+        self._formats: dict[tuple[object, ...], _Format] = {}
+        usual = self.fill(Example({field.name: "x" for field, _ in fields}))
+        self.blank, self.lead = len(usual.before), usual.lead
+        self.scores_what_follows = tokenizer.form.left_to_right and any(usual.after)
+
+    def texts(self, example: Example) -> list[str]:
+        """The text of each segment."""
+        compiled, values = self._bind(example, with_options=True)
+        return [text.format(*values) for text in compiled.texts]
+
+    def fill(self, example: Example, with_options: bool = True) -> Filled:
+        """The same texts in pieces, which truncation needs to tell fields from the pattern's words."""
+        compiled, values = self._bind(example, with_options)
+        before, after = (
+            [[Piece(text, piece.field) for piece in each if (text := piece.text.format(*values))] for each in side]
+            for side in (compiled.filled.before, compiled.filled.after)
+        )
+        return Filled(before, after, compiled.filled.lead)
+
+    def _bind(self, example: Example, with_options: bool) -> tuple[_Format, list[str]]:
+        """The format that suits a row, and the values of its placeholders."""
+        is_choice, options, words_follow = bool(example.choices), self._options, False
+        if is_choice and self._lists_choices:
+            # Sorted, since a choice's place in the list must not give it away.
+            options = _listed(sorted(choice.text for choice in example.choices))
+        values, spaced = [options if with_options else ""], []
+        for field, placeholder, offset in self._slots:
+            if (text := example.fields.get(field.name)) is None:
+                raise FlagpromptError(f"the example has no field {field.name!r}")
+            # A row that brings its own blank, as in ReCoRD, also brings the spaces around it.
+            text = text if is_choice and abs(offset) == 1 else text.strip()
+            filtered = field.filtered(text) if field.filters else text
+            if offset > 0 and text:
+                # A text to classify counts even if it is only punctuation, such as a smiley.
+                words_follow = words_follow or not (is_choice and is_punctuation(filtered))
+            value = filtered.strip()
+            values.append(value)
+            # The value's placeholder with any whitespace around it, or only that if the value is empty.
+            spaced.append(filtered.replace(value, placeholder, 1) if value else filtered)
+        key = (is_choice, words_follow, *spaced)
+        if (compiled := self._formats.get(key)) is None:
+            filled = self._compile(spaced, is_choice, words_follow)
+            compiled = _Format(filled, filled.texts)
+            if len(self._formats) < _MOST_CACHED_FORMATS:
+                self._formats[key] = compiled
+        return compiled, values
+
+    def _compile(self, spaced: Sequence[str], is_choice: bool, words_follow: bool) -> Filled:
+        """Settle the spaces, the separators and any instruction, with placeholders for the fields' texts."""
+        tokenizer, form, parts, mask = self._tokenizer, self._tokenizer.form, self._parts, self._mask
+        placeholders = iter(spaced)
+        before, after = (_segments(side, placeholders, form.has_segments) for side in (parts[:mask], parts[mask + 1 :]))
+        for segment in [*before, *after[1:]]:
+            _strip_start(segment)
+        for segment in [*before[:-1], *after]:
+            _strip_end(segment)
+
+        own_text_after = "".join(part for part in parts[mask:] if isinstance(part, str))
+        ends_with_blank = len(after) == 1 and not words_follow and is_punctuation(own_text_after)
+        if form.instruction:
+            return _as_instruction(before[0], [] if ends_with_blank else after[0], tokenizer)
+        if form.left_to_right and ends_with_blank:
+            after = [[]]
+
+        # A verbalizer's tokens must not vary by row, so the pattern alone decides whether a space leads into them.
+        leading = _text_of(before[-1]) if is_choice else _last_segment(parts[:mask], form.has_segments)
+        gap = leading[len(leading.rstrip()) :]
+        _strip_end(before[-1])
+        if not leading:
+            return Filled(before, after, None)
+        if tokenizer.keeps_line_breaks and gap.rstrip(" "):
+            before[-1].append(Piece(gap.rstrip(" ")))
+            return Filled(before, after, " " if gap.endswith(" ") else "")
+        return Filled(before, after, " " if gap else "")
 
 
 def fill(parts: Sequence[Part], example: Example, options: Sequence[str], tokenizer: TokenizerAdapter) -> Filled:
-    """`options` are the answers' texts, which an instruction lists."""
-    form = tokenizer.form
-    blank = parts.index(Marker.MASK)
-    before = _segments(parts[:blank], example, form.has_segments, touching=blank - 1)
-    after = _segments(parts[blank + 1 :], example, form.has_segments, touching=0)
-    for segment in [*before, *after[1:]]:
-        _strip_start(segment)
-    for segment in [*before[:-1], *after]:
-        _strip_end(segment)
-
-    # A field counts even if it holds only marks, such as a smiley.
-    has_text_after = any(isinstance(part, Field) and example.fields[part.name].strip() for part in parts[blank:])
-    ends_with_blank = len(after) == 1 and is_punctuation(text_of(after[0]))
-    ends_with_blank &= bool(example.choices) or not has_text_after
-    if form.instruction:
-        return _as_instruction(before[0], [] if ends_with_blank else after[0], options, tokenizer)
-    if form.left_to_right and ends_with_blank:
-        after = [[]]
-
-    # A verbalizer's tokens must not vary by row, so the pattern alone decides what leads into them.
-    leading = text_of(before[-1]) if example.choices else _skeleton(parts[:blank], form.has_segments)
-    gap = leading[len(leading.rstrip()) :]
-    _strip_end(before[-1])
-    if not leading:
-        return Filled(before, after, None)
-    if tokenizer.keeps_line_breaks and gap.rstrip(" "):
-        before[-1].append(Piece(gap.rstrip(" ")))
-        return Filled(before, after, " " if gap.endswith(" ") else "")
-    return Filled(before, after, " " if gap else "")
+    """Fill a pattern once. For many rows, keep a `Template`."""
+    return Template(parts, options, tokenizer).fill(example)
 
 
-def _segments(parts: Sequence[Part], example: Example, has_segments: bool, touching: int) -> list[Segment]:
-    """`touching` is the index of the part next to the blank."""
+def _text_of(segment: Segment) -> str:
+    return "".join(piece.text for piece in segment)
+
+
+def _segments(parts: Sequence[Part], placeholders: Iterator[str], has_segments: bool) -> list[Segment]:
+    """Split one side of the blank at its separators, and drop spaces that follow other whitespace."""
     segments: list[Segment] = [[]]
-    for index, part in enumerate(parts):
+    for part in parts:
         if isinstance(part, Field):
-            if part.name not in example.fields:
-                raise FlagpromptError(f"the example has no field {part.name!r}")
-            text = example.fields[part.name]
-            # A row that brings its own blank, as in ReCoRD, also brings the spaces around it.
-            text = text if example.choices and index == touching else text.strip()
-            piece = Piece(part.filtered(text), None if KEEP in part.filters else part.name)
-        elif isinstance(part, str):
-            piece = Piece(part)
-        elif has_segments:
+            text, field = next(placeholders), None if KEEP in part.filters else part.name
+        elif part is Marker.SEP and has_segments:
             segments.append([])
             continue
         else:
-            piece = Piece(" ")
-        if piece.text:
-            if piece.text[0] == " " and segments[-1] and segments[-1][-1].text[-1].isspace():
-                piece = piece._replace(text=piece.text.lstrip(" "))
-            segments[-1] += [piece] if piece.text else []
+            text, field = literal(part) if isinstance(part, str) else " ", None
+        if segments[-1] and segments[-1][-1].text[-1].isspace():
+            text = text.lstrip(" ")
+        if text:
+            segments[-1].append(Piece(text, field))
     return segments
 
 
-def _skeleton(parts: Sequence[Part], has_segments: bool) -> str:
-    """The pattern's last segment, with a stand-in for each field."""
+def _last_segment(parts: Sequence[Part], has_segments: bool) -> str:
+    """The text of these parts' last segment, as if no field were empty."""
     text = ""
     for part in parts:
         if part is Marker.SEP:
@@ -117,14 +188,18 @@ def _strip_end(segment: Segment) -> None:
         segment[-1] = segment[-1]._replace(text=segment[-1].text.rstrip())
 
 
-def _as_instruction(before: Segment, after: Segment, options: Sequence[str], tokenizer: TokenizerAdapter) -> Filled:
+def _listed(options: Sequence[str]) -> str:
+    is_listed = 0 < len(options) <= MOST_LISTED_OPTIONS
+    return "\nOPTIONS:" + "".join(f"\n- {option}" for option in options) if is_listed else ""
+
+
+def _as_instruction(before: Segment, after: Segment, tokenizer: TokenizerAdapter) -> Filled:
     """Instruction-tuned models have seen no masks: they get the cloze as a question, and reply with the answer."""
     pieces = [Piece("Fill in the blank.\n"), *before, Piece("___"), *after]
     if not after and not tokenizer.form.left_to_right:
         pieces = before
         _strip_end(pieces)
-    if 0 < len(options) <= MOST_LISTED_OPTIONS:
-        pieces.append(Piece("\nOPTIONS:" + "".join(f"\n- {option}" for option in options)))
+    pieces.append(Piece("{0}"))  # the options
     if tokenizer.form.left_to_right:
         pieces.append(Piece("\nReply with only the words that fill the blank."))
         if not tokenizer.vocabulary.has_chat_template:

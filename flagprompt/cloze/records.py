@@ -1,4 +1,4 @@
-"""Encoded examples, in a form that no model family owns."""
+"""Tokenized examples and batches of them, in a form that is the same for every model family."""
 
 from __future__ import annotations
 
@@ -16,18 +16,20 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-Answer = tuple[int, ...]
+Answer = tuple[int, ...]  # token ids
 Array = TypeVar("Array")
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """One example as token ids: the text on each side of its blank, and the answers that may fill it."""
+
     before: list[int]  # from the input's first token up to the blank
     after: list[int]  # from the blank to the input's last token
     answers: tuple[Answer, ...]
     answer_labels: tuple[int, ...]  # for each answer, the index of its label
     label_count: int
-    target: tuple[float, ...] | None  # how right each label is; None for an unlabeled row
+    target: tuple[float, ...] | None  # each label's target probability; None for an unlabeled row
     cut: tuple[tuple[str, int], ...] = ()  # each shortened field, with the tokens that it lost
 
 
@@ -39,24 +41,24 @@ class Batch(OfAKind):
     pvp: PVP
     kind: Kind  # the task's
     single_token: bool  # every record has the same answers, of one token each
-    shared: int = 0  # how many tokens all records are sure to begin with, short of the last before a blank
+    shared: int = 0  # the length of a prefix common to all records; it never includes the last token before a blank
     seed: int = 0  # the training step's, for an objective that draws at random
 
     def __len__(self) -> int:
         return len(self.records)
 
     def of(self, records: Iterable[Record]) -> Self:
-        """Other records, scored in the same way."""
+        """A batch of other records, to be scored in the same way."""
         return replace(self, records=tuple(records))
 
     def generator(self, record: Record) -> Random:
-        """Random draws that follow from the step and the record alone, however the step is split."""
+        """A generator seeded by the step and the record, so that its draws don't depend on the micro-batches."""
         return Random(hash((self.seed, *record.before, *record.after)))
 
     def label_scores(self, scores: Tensor) -> Tensor:
         """[examples, answers] to [examples, labels], with -inf where an example lacks a label.
 
-        A label gets the mean of its phrases, so that having more is no gain. In a choice task it gets its best answer.
+        A label gets the mean of its phrases' scores, or in a choice task the highest of its answers'.
         """
         width = max(record.label_count for record in self.records)
         # Padding goes to one more column, which is dropped.
@@ -66,7 +68,7 @@ class Batch(OfAKind):
         return merged.scatter_reduce(1, labels, scores, reduction, include_self=False)[:, :width]
 
     def targets(self, device: torch.device) -> Tensor:
-        """[examples, labels]: how right each label is. An unlabeled row is all zeros."""
+        """[examples, labels]: the target probabilities. An unlabeled row is all zeros."""
         rows = [record.target or (0.0,) * record.label_count for record in self.records]
         return padded(rows, 0.0, device)
 
@@ -82,10 +84,14 @@ def padded(rows: Iterable[Iterable[float]], filler: float, device: torch.device 
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain copy would first wait for all that the GPU has been given. Only CUDA's other kind is safe."""
+    """Copy a tensor to a device without waiting for its queued work. Only on CUDA is a non-blocking copy safe."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def yes_scores(log_shares: Array, labels: int) -> Array:
-    """Labels compete for one blank, so in a multi-label task each is on from a share of a quarter (of two, a third)."""
+    """Turn log-softmax scores over the labels into one independent logit for each, for a multi-label task.
+
+    Several right labels must share one blank's probability. So a logit is 0 where its label has a quarter of that, or
+    with two labels a third.
+    """
     return 2 * (log_shares + math.log(min(labels, 3) + 1))  # type: ignore[operator, return-value]

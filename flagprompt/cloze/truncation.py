@@ -1,4 +1,4 @@
-"""Encodes filled patterns within a length limit. Only fields are cut, the longest first."""
+"""Tokenizes filled patterns, with longest-first truncation of the fields. The pattern's own words are never cut."""
 
 from collections.abc import Sequence
 from itertools import chain, compress
@@ -8,11 +8,13 @@ from flagprompt.cloze.filling import Filled, Piece, Segment
 from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.errors import FlagpromptError
 
-# Tokens this long on average don't occur in text, so a huge field can be clipped before it is tokenized.
+# No real text averages this many characters a token, so a huge field can be clipped before it is tokenized.
 _CHARACTERS_PER_TOKEN = 32
 
 
 class Encoded(NamedTuple):
+    """The token ids on each side of the blank, and how many tokens each truncated field lost."""
+
     before: list[int]
     after: list[int]
     cut: tuple[tuple[str, int], ...] = ()
@@ -25,12 +27,15 @@ class Encoded(NamedTuple):
 def encode_whole(
     tokenizer: TokenizerAdapter, rows: Sequence[list[str]], blank: int, max_length: int
 ) -> list[Encoded | None]:
-    """A row is the texts of its segments, `blank` of them before the blank. None stands for one plainly too long."""
+    """Tokenize many rows at once, with no truncation. A row that is far too long is skipped, and gets None.
+
+    Each row is its segments' texts, of which the first `blank` stand before the blank.
+    """
     most_characters = max_length * _CHARACTERS_PER_TOKEN
     fits = [sum(map(len, row)) <= most_characters for row in rows]
     columns = []
     for position, texts in enumerate(zip(*compress(rows, fits), strict=True)):
-        distinct = list(dict.fromkeys(texts))  # most patterns end in words of their own
+        distinct = list(dict.fromkeys(texts))  # a segment with no field is the same in every row
         ids = dict(zip(distinct, tokenizer.encode(distinct, [position == blank] * len(distinct)), strict=True))
         columns.append([ids[text] for text in texts])
     segments = zip(*columns, strict=True)
@@ -38,7 +43,7 @@ def encode_whole(
 
 
 def encode_cut(tokenizer: TokenizerAdapter, row: Filled, max_length: int, blank_width: int) -> Encoded:
-    """Piece by piece, so that the pattern's words stay whatever the fields lose."""
+    """Tokenize one row piece by piece, and truncate its fields until it fits along with `blank_width` more tokens."""
     segments = [_with_leading_spaces(segment) for segment in row.before + row.after]
     pieces = list(chain.from_iterable(segments))
     texts = [piece.text[: max_length * _CHARACTERS_PER_TOKEN] for piece in pieces]
@@ -72,7 +77,7 @@ def encode_cut(tokenizer: TokenizerAdapter, row: Filled, max_length: int, blank_
 
 
 def share_out(lengths: Sequence[int], room: int) -> list[int]:
-    """What each length keeps if the longest loses a token until all fit."""
+    """Longest-first truncation: the lengths that are left if the longest loses a token until their sum fits."""
     kept = [0] * len(lengths)
     for rank, index in enumerate(sorted(range(len(lengths)), key=lengths.__getitem__)):
         kept[index] = min(lengths[index], room // (len(lengths) - rank))
@@ -93,7 +98,7 @@ def _with_leading_spaces(segment: Segment) -> Segment:
 
 
 def _framed(tokenizer: TokenizerAdapter, segments: Sequence[list[int]], blank: int) -> Encoded:
-    """`blank` is the number of segments before the blank."""
+    """Join segments with the model's special tokens. The first `blank` of them stand before the blank."""
     opening, separator, closing = tokenizer.frame
     before, after = opening + segments[0], segments[blank]
     for ids in segments[1:blank]:
@@ -102,6 +107,6 @@ def _framed(tokenizer: TokenizerAdapter, segments: Sequence[list[int]], blank: i
         after = after + separator + ids
     if tokenizer.form.instruction:
         return Encoded(before + closing, [])
-    if tokenizer.form.predicts_first_word and not before:
+    if not before and tokenizer.form.predicts_first_word:
         before = [tokenizer.get_command("CLS").id]
     return Encoded(before, after + closing)

@@ -111,6 +111,8 @@ def test_max_length_above_the_models_limit_is_an_error(tokenizer):
     assert collate_strategy(sentiment(), tokenizer("roberta")).max_length == 512
     with pytest.raises(FlagpromptError, match="513 is above the model's limit of 512"):
         collate_strategy(sentiment(), tokenizer("roberta"), max_length=513)
+    with pytest.raises(FlagpromptError, match="at least 1, not 0"):
+        collate_strategy(sentiment(), tokenizer("roberta"), max_length=0)
 
 
 def test_filters(tokenizer):

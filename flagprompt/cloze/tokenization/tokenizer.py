@@ -1,4 +1,4 @@
-"""The TokenizerAdapter: any tokenizer, with every command token, and text that stays text."""
+"""`TokenizerAdapter`: one interface to any tokenizer, which supplies the special tokens that it lacks."""
 
 import re
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ from flagprompt.utils.hub import fetch
 
 COMMANDS = ("MASK", "CLS", "SEP", "PAD", "UNK", "EOS", "SOP", "EOP")
 
-# JSON can spell half of an emoji, which no tokenizer accepts.
+# JSON can hold half of a surrogate pair, which no tokenizer accepts.
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
-# Roles or spellings that do a command's job under another name.
+# What to use for a command that the tokenizer doesn't declare: another role, or a token of this spelling.
 _EQUIVALENTS = {
     "MASK": ("[MASK]", "<mask>", "<extra_id_0>"),
     "CLS": ("[CLS]", "BOS"),
@@ -31,6 +31,8 @@ _EQUIVALENTS = {
 
 
 class CommandToken(NamedTuple):
+    """A special token by its role, such as MASK. docs/scoring.md explains the origins."""
+
     name: str
     token: str
     id: int
@@ -39,19 +41,22 @@ class CommandToken(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class InputForm:
-    """What a model family expects of its input. The family sets this, so that nothing here needs to know it."""
+    """What a model expects of its input. Its family sets this, so that encoding needs to know no family.
 
-    feeds: tuple[str, ...] = ()  # commands that the model must be fed, and so are added where they are missing
-    blank_width: int | None = None  # the tokens that the blank takes up; None is as many as the answer has
-    has_segments: bool = False  # {sep} is the tokenizer's separator, and not just a space
+    A *frame* is the special tokens before, between and after the texts. Exported runs store these fields by name.
+    """
+
+    feeds: tuple[str, ...] = ()  # command tokens that the model must be fed, and that are added if they are missing
+    blank_width: int | None = None  # how many tokens the blank takes up; None for as many as the answer has
+    has_segments: bool = False  # {sep} becomes the tokenizer's separator, and not just a space
     left_to_right: bool = False
     instruction: bool = False  # the model is asked about the cloze, and replies with the answer
     encodes_apart: bool = False  # each side of the blank, and each answer, is tokenized as a text of its own
-    limit: int | None = None
-    soft_tokens: int = 0  # learnt vectors open every input. Their ids count down from -1
-    keeps_frame: bool = False  # a text gets the tokenizer's own special tokens, no more and no fewer
+    limit: int | None = None  # the most tokens in an input
+    soft_tokens: int = 0  # the length of a soft prompt that opens every input. Its ids count down from -1
+    keeps_frame: bool = False  # a text gets exactly the tokenizer's own special tokens
     lower_case: bool = False
-    # As runs of format 1 were fitted: with no `keeps_frame`, a reasoning block left open, and the decoder's old start.
+    # For runs of format 1: `keeps_frame` is ignored, a reasoning block stays open, and decoders start as they did then.
     legacy_frame: bool = False
 
     @property
@@ -60,20 +65,35 @@ class InputForm:
 
     @property
     def predicts_first_word(self) -> bool:
-        """If so, it needs a token to be predicted from. A left-to-right sentence encoder predicts nothing."""
+        """Whether a blank that opens the text needs a start token before it. A sentence encoder's doesn't."""
         return self.left_to_right and not self.has_own_frame
 
 
 class TokenizerAdapter:
-    """Settles all command tokens when it is built, so that `get_command` has no failing case."""
+    """Wraps any tokenizer so that it has every command token: MASK, CLS, SEP, PAD, UNK, EOS, SOP and EOP.
+
+    Text stays text: a row that spells `<mask>` or `[SEP]` never gets that special token. To score or train a model,
+    use the adapter that it comes with, `model.tokenizer`, which knows the input that the model expects.
+
+    Args:
+        tokenizer: A transformers tokenizer. It is copied, and so left unchanged.
+        form: The input that a model expects. By default, a masked model's if the tokenizer has a mask.
+
+    Example:
+        >>> from flagprompt import ClozeModel
+        >>> tokenizer = ClozeModel.from_pretrained("FacebookAI/roberta-base").tokenizer
+        >>> mask = tokenizer.get_command("MASK")
+        >>> [ids] = tokenizer.encode(["a <mask> in a text"])
+        >>> mask.token, mask.id in ids, tokenizer.decode(ids)
+        ('<mask>', False, 'a <mask> in a text')
+    """
 
     def __init__(self, tokenizer: Any, form: InputForm | None = None) -> None:
-        """`tokenizer` is one of transformers', which is left unchanged."""
         is_own = isinstance(tokenizer, Vocabulary)
         self.vocabulary: Vocabulary = tokenizer if is_own else TransformersVocabulary(deepcopy(tokenizer))
         self.form = form or InputForm(has_segments="MASK" in self.vocabulary.own)
         self.added: dict[int, str] = {}
-        self.commands = {name: self._settle(name) for name in COMMANDS}
+        self.commands = {name: self._resolve(name) for name in COMMANDS}
         self.own_frame = self.vocabulary.frame()
         frame = self._build_frame()
         self.frame = frame._replace(opening=frame.opening + [-1 - index for index in range(self.form.soft_tokens)])
@@ -83,11 +103,33 @@ class TokenizerAdapter:
 
     @classmethod
     def from_pretrained(cls, name: str | Path, form: InputForm | None = None) -> Self:
-        """`name` is a hub name, a folder or a SentencePiece `.model` file."""
+        """Load a tokenizer without its model's weights.
+
+        Args:
+            name: A hub name, a folder or a SentencePiece `.model` file.
+            form: The input that a model expects.
+
+        Returns:
+            The adapter.
+
+        Raises:
+            FlagpromptError: If the files are missing or damaged.
+        """
         with located(name):
             return cls(load_vocabulary(Path(name) if Path(name).is_file() else fetch(name, weights=False).folder), form)
 
     def get_command(self, name: str) -> CommandToken:
+        """Look up a command token. Each of the eight exists, whatever the tokenizer.
+
+        Args:
+            name: MASK, CLS, SEP, PAD, UNK, EOS, SOP or EOP, in any case.
+
+        Returns:
+            Its `name`, its spelling as `token`, its `id`, and its `origin`.
+
+        Raises:
+            FlagpromptError: If the name is none of these.
+        """
         if name.upper() not in self.commands:
             raise unknown("command token", name, COMMANDS)
         return self.commands[name.upper()]
@@ -95,7 +137,7 @@ class TokenizerAdapter:
     def __len__(self) -> int:
         return self.vocabulary.size + len(self.added)
 
-    def _settle(self, name: str) -> CommandToken:
+    def _resolve(self, name: str) -> CommandToken:
         vocabulary, own = self.vocabulary, self.vocabulary.own
         if name in own:
             return CommandToken(name, vocabulary.token(own[name]), own[name], "own")
@@ -126,10 +168,15 @@ class TokenizerAdapter:
         return Frame([], [], [self.commands["EOS"].id])
 
     def encode(self, texts: Sequence[str], continues: Sequence[bool] | None = None) -> list[list[int]]:
-        """Token ids with no command token among them, whatever the texts spell.
+        """Tokenize texts, adding no special tokens and reading none from them.
 
-        A text that `continues` is encoded as it stands in mid-sentence, without the space that SentencePiece and
-        some BPE tokenizers put in front of a text.
+        Args:
+            texts: The texts.
+            continues: For each text, whether it stands in mid-sentence. If so, it doesn't get the space that
+                SentencePiece and some BPE tokenizers put in front of a text.
+
+        Returns:
+            Each text's token ids.
         """
         texts = [text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text) for text in texts]
         if self.form.lower_case:
@@ -140,10 +187,13 @@ class TokenizerAdapter:
         else:
             encoded = self._encode_in_place(texts, continues)
         reserved = self.vocabulary.reserved
-        return [ids if reserved.isdisjoint(ids) else self._spelt_out(ids) for ids in encoded]
+        return [ids if reserved.isdisjoint(ids) else self._as_characters(ids) for ids in encoded]
 
     def _encode_in_place(self, texts: Sequence[str], continues: Sequence[bool]) -> list[list[int]]:
-        """Encode each continuation behind an anchor, and drop that. If the two merge, try another anchor."""
+        """Tokenize each continuation behind a dummy character, the anchor, and drop the anchor's tokens.
+
+        If the tokenizer merges the two, another anchor is tried, and at last none.
+        """
         encoded: list[list[int]] = [[] for _ in texts]
         pending = [index for index, text in enumerate(texts) if text]
         for before_word, before_other in ((")", "a"), ("1", "1"), ("", "")):
@@ -167,7 +217,7 @@ class TokenizerAdapter:
             pending = merged
         return encoded
 
-    def _spelt_out(self, ids: list[int]) -> list[int]:
+    def _as_characters(self, ids: list[int]) -> list[int]:
         """Unigram vocabularies list `</s>` and `<mask>` as ordinary pieces; these become their characters."""
         reserved = self.vocabulary.reserved
         spelt = []
@@ -181,11 +231,26 @@ class TokenizerAdapter:
         return spelt
 
     def tokens(self, ids: Sequence[int]) -> list[str]:
-        """Models often have more rows than their tokenizer has tokens; those rows get an empty name."""
+        """Spell token ids as the vocabulary does.
+
+        Args:
+            ids: Token ids.
+
+        Returns:
+            A string for each. It is empty for an id past the vocabulary, as in a padded embedding matrix.
+        """
         size = self.vocabulary.size
         return [self.vocabulary.token(each) if each < size else self.added.get(each, "") for each in ids]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Turn token ids back into text.
+
+        Args:
+            ids: Token ids.
+
+        Returns:
+            The text, with any special tokens in it.
+        """
         runs = groupby(ids, key=lambda token_id: token_id < self.vocabulary.size)
         return "".join(
             self.vocabulary.decode(list(run)) if is_own else "".join(self.tokens(list(run))) for is_own, run in runs

@@ -16,7 +16,7 @@ _OPEN_REASONING = re.compile(r"([<\[])((?:\w+:)?(?:think|thinking|thought|reason
 
 
 class Frame(NamedTuple):
-    """The ids that stand before a text, between two, and after the last."""
+    """The special tokens' ids before a text, between two texts, and after the last."""
 
     opening: list[int]
     separator: list[int]
@@ -24,6 +24,8 @@ class Frame(NamedTuple):
 
 
 class Vocabulary(ABC):
+    """What `TokenizerAdapter` needs of a tokenizer."""
+
     size: int
     own: dict[str, int]  # ids by role (MASK, CLS, SEP, PAD, UNK, EOS, BOS), for the roles that it declares
     reserved: set[int]  # ids that no text may produce
@@ -32,21 +34,27 @@ class Vocabulary(ABC):
     has_chat_template = False
 
     @abstractmethod
-    def encode(self, texts: list[str]) -> list[list[int]]: ...
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Each text's token ids, with no special tokens added."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of these ids."""
 
     @abstractmethod
-    def token(self, token_id: int) -> str: ...
+    def token(self, token_id: int) -> str:
+        """How the vocabulary spells an id."""
 
     @abstractmethod
-    def find(self, token: str) -> int | None: ...
+    def find(self, token: str) -> int | None:
+        """The id of exactly this token, if there is one."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Write files that give the same ids when they are loaded."""
 
     def frame(self) -> Frame:
+        """The special tokens that the tokenizer itself would add."""
         return Frame([], [], [])
 
     def set_limit(self, limit: int) -> None:
@@ -61,7 +69,7 @@ class TransformersVocabulary(Vocabulary):
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.size = max(tokenizer.get_vocab().values()) + 1
-        self._numbers = list(range(self.size))  # one object for each id, which takes four fifths off a record
+        self._numbers = list(range(self.size))  # records share these int objects, in a fifth of the memory
         roles = ("MASK", "CLS", "SEP", "PAD", "UNK", "EOS", "BOS")
         ids = {role: getattr(tokenizer, f"{role.lower()}_token_id", None) for role in roles}
         self.own = {role: token_id for role, token_id in ids.items() if token_id is not None}
@@ -76,7 +84,7 @@ class TransformersVocabulary(Vocabulary):
         if not texts or not self.tokenizer.is_fast:
             settings = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
             return self.tokenizer(texts, **settings)["input_ids"] if texts else []
-        # Not through transformers, whose offsets and masks take as long as the tokens do.
+        # The backend is called directly, since transformers' offsets and masks would double the time.
         backend = self.tokenizer.backend_tokenizer
         if backend.truncation or backend.padding or not backend.encode_special_tokens:
             backend.no_truncation()
@@ -124,7 +132,7 @@ class TransformersVocabulary(Vocabulary):
         return Frame(opening, [], closing)
 
     def _up_to_answer(self, tail: str) -> str:
-        """What a reasoning model writes after the template's prompt if it answers at once."""
+        """The empty reasoning block, such as `<think></think>`, that a model would write before a direct answer."""
         with suppress(FlagpromptError):  # a template needn't take a finished exchange
             exchange = self._rendered(user=_MESSAGE, assistant=_REPLY).partition(_MESSAGE)[2]
             before, reply, _ = exchange.partition(_REPLY)
