@@ -1,6 +1,6 @@
 """The estimator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -111,7 +111,10 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
         """
         from flagprompt.methods.auto.untrained import from_labels
 
-        targets, shape = Targets.of(labels), self._options(TaskOptions)
+        targets, shape = (
+            Targets.of(sorted(labels) if isinstance(labels, Set | Mapping) else labels),
+            self._options(TaskOptions),
+        )
         task = task_for_labels(targets.cells, bool(shape.pair), bool(shape.multi_label), exact=True)
         task, rows = task.described(self.descriptions or {}), self._examples(task, unlabeled)
         prompt, auto, options = self._options(PromptOptions), self._options(AutoOptions), self._options(ScoringOptions)

@@ -45,7 +45,8 @@ class Table:
 
         def rows() -> Iterator[Row]:
             for number, cells in lines():
-                if cells != header or width == 1:  # files joined end to end repeat it
+                # Files joined end to end repeat the header, perhaps behind a byte-order mark.
+                if width == 1 or cells[-1] != header[-1] or cells[1:] != header[1:] or _first(cells) != _first(header):
                     fits = width <= len(cells) and (len(cells) <= len(header) or is_blank(cells[len(header) :]))
                     fault = "" if fits else f"{unit} {number} has {len(cells)} of {width} fields"
                     yield Row(f"{unit} {number}", dict(zip(columns, cells, strict=False)), fault)
@@ -61,6 +62,10 @@ class ErrorValue:
 
     def __str__(self) -> str:
         return ""
+
+
+def _first(cells: Sequence[Any]) -> str:
+    return as_text(cells[0]).strip('\ufeff"')
 
 
 def unique_names(header: Sequence[Any]) -> list[str]:

@@ -14,6 +14,7 @@ from flagprompt.io.text_files import TextFile
 from flagprompt.io.writing import is_own_output, without_apostrophes
 from flagprompt.options import SEPARATORS, FileOptions
 from flagprompt.utils import limits
+from flagprompt.utils.reporting import log
 
 # The limit on a cell's size is global to the csv module, so we raise it in a copy of our own.
 _SPEC: Any = importlib.util.find_spec("_csv")
@@ -35,16 +36,18 @@ def read_delimited(file: TextFile, suffix: str, expected: Expected, options: Fil
     top = list(islice(file.lines(), 20 * TOP_ROWS))
     if not any(map(str.strip, top)):
         raise FlagpromptError("the file is empty")
-    is_table = suffix in (".csv", ".tsv")
+    has_suffix = suffix in (".csv", ".tsv")
     if options.separator is not None:
         separator = SEPARATORS.get(options.separator, options.separator)
     else:
-        separator = _find_separator(top, is_table, expected)
+        separator = _find_separator(top, has_suffix, expected)
     grid = Grid(_top_rows(top, separator), expected)
     has_name = [each.line for each in grid.named()[:1]] == [min(grid.rows)]
-    is_plain = separator == _NONE and not (is_table or has_name or options.header_row)
+    is_plain = separator == _NONE and not (has_suffix or has_name or options.header_row)
     header = Header(1, ["text"], is_in_file=False) if is_plain else grid.header(options.header_row)
     start, width = header.line, len(header.names)
+    if start > min(grid.rows):
+        log.info("taking the lines above line %d for a title", start)
     is_spaced = f"{separator} " in top[start - 1] and (header.is_in_file or separator != "\t")
     dialect = {"delimiter": separator, "skipinitialspace": is_spaced}
     dialect |= _QUOTINGS["bare" if is_plain else _find_quoting(file, start, width, dialect, expected.quoting)]
@@ -74,23 +77,23 @@ def _top_rows(top: list[str], separator: str) -> list[Line]:
     return rows or [(1, [""])]
 
 
-def _find_separator(top: list[str], is_table: bool, expected: Expected) -> str:
+def _find_separator(top: list[str], has_suffix: bool, expected: Expected) -> str:
     marks = {mark for line in top[:10] for mark in re.findall(r"[^\w\n\"'.-]", line[:200])}
     usual = [mark for mark in SEPARATORS.values() if mark != _NONE]
     others = [mark for mark in marks - {*usual} for line in top[:10] if _names_only(line.split(mark), expected)]
-    grids = {mark: grid for mark in [*usual, *others] if (grid := Grid(_top_rows(top, mark), expected)).wide}
+    grids = {mark: grid for mark in [*usual, *others] if (grid := Grid(_top_rows(top, mark), expected)).width > 1}
     lone = Grid(_top_rows(top, _NONE), expected).named()
     named = {}
     for mark, grid in grids.items():
         for header in grid.named()[:1]:
-            is_sure = mark in usual and (header.known > 1 or (is_table and not lone and header.line == min(grid.rows)))
-            if is_sure or _is_regular(grid, header.line, is_table):
+            is_sure = mark in usual and (
+                header.known > 1 or (has_suffix and not lone and header.line == min(grid.rows))
+            )
+            if is_sure or _is_regular(grid, header.line, has_suffix):
                 named[mark] = (header.known, -header.line, len(header.names))
     if named:
         return max(named, key=named.__getitem__)
-    tables = [
-        mark for mark in usual if mark in grids and _is_table(grids[mark], not lone and (is_table or mark == "\t"))
-    ]
+    tables = [mark for mark in usual if mark in grids and _is_table(grids[mark], mark, has_suffix, bool(lone))]
     if len(tables) > 1 and "\t" not in tables:
         raise FlagpromptError(f"cells could be separated by {tables[0]!r} or {tables[1]!r}; say which with --separator")
     return [*tables, _NONE][0]
@@ -109,10 +112,13 @@ def _is_regular(grid: Grid, start: int, is_likely: bool) -> bool:
     return is_most and (fitting + 1) * 3 > len(grid.rows)
 
 
-def _is_table(grid: Grid, is_likely: bool) -> bool:
+def _is_table(grid: Grid, mark: str, has_suffix: bool, is_under_name: bool) -> bool:
     """Prose has commas here and there, with a space after each, and no column of labels or numbers."""
     is_typed = any(map(grid.is_typed, [-1] if grid.is_spaced else range(grid.width)))
-    is_shaped = is_typed or (is_likely and not grid.is_spaced)
+    is_likely = (has_suffix or mark == "\t") and not is_under_name
+    is_shaped = (is_likely and not grid.is_spaced) or (
+        is_typed and (has_suffix or mark != "," or grid.has_header_shape)
+    )
     return bool(grid.full) and is_shaped and _is_regular(grid, grid.full[0], is_likely)
 
 
@@ -159,8 +165,8 @@ def _writers_cells(text: str, separator: str, quote: str) -> list[str] | None:
     quoted, unquoted = pattern.findall(text), pattern.sub("", text)
     # Spreadsheets count commas and semicolons as a need, whatever the separator.
     needs = [quote, "\\", "\n", separator, *(mark for mark in ",;|\t" if mark not in unquoted)]
-    is_all = text.lstrip(separator).startswith(quote) and not re.search(r"(?!True|False)\b[^\W\d]", unquoted)
-    is_needed = all(not cell or any(mark in cell for mark in needs) for cell in quoted)
+    is_all = len(quoted) >= 0.8 * (len(unquoted.strip().split("\n")) - 1)
+    is_needed = all(not cell or cell != cell.strip() or any(mark in cell for mark in needs) for cell in quoted)
     return quoted if quote not in unquoted and (is_all or is_needed) else None
 
 

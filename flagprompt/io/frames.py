@@ -1,6 +1,6 @@
 """Takes lists, arrays, data frames and Hugging Face data sets as tables."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from flagprompt.errors import FlagpromptError, listing
@@ -22,7 +22,7 @@ def as_list(values: Any) -> list[Any]:
         values = convert()
     elif hasattr(values, "__array__") and not isinstance(values, Iterable):
         values = values.__array__()
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
         raise FlagpromptError(f"expected a list of rows, not {values!r:.60}")
     return list(map(_plain, values))
 
@@ -31,6 +31,8 @@ def _plain(cell: Any) -> Any:
     if type(cell) is str:
         return cell
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if isinstance(cell, bytes):
+        raise FlagpromptError(f"expected text, not the bytes {cell!r:.60}; decode them first")
     if isinstance(cell, list | tuple | set | frozenset):
         return list(map(_plain, cell))
     is_missing = type(cell).__name__ in ("NAType", "NaTType") or (isinstance(cell, float) and cell != cell)

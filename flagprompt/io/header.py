@@ -16,7 +16,9 @@ TOP_ROWS = 100
 class Expected:
     """What the caller knows of a table before it is read."""
 
-    is_known_name: Callable[[str], bool] = lambda name: False  # whether a cell is a name that a column might have
+    is_known_name: Callable[[str], bool] = lambda name: False  # whether a column might be called so
+    is_text_name: Callable[[str], bool] = lambda name: False  # whether the column with the text might
+    is_wanted: Callable[[str], bool] = lambda name: False  # whether it is the very name that the text is asked for by
     layout: Sequence[str] = ()  # the columns, if there is no header
     quoting: str | None = None  # of tab-separated text: "bare" or "doubled"
     keep_nested: bool = False  # whether JSON's inner objects stay whole
@@ -36,10 +38,13 @@ class Grid:
         self.expected = expected
         self.rows = {number: [as_text(cell).strip() for cell in cells] for number, cells in lines}
         self.wide = [number for number, row in self.rows.items() if _filled(row) > 1]
+        lengths = set(map(len, self.rows.values()))
+        if len(lengths) == 1 and len(self.wide) * 2 < len(self.rows) - 5 and min(self.rows) not in self.wide:
+            self.wide = []  # one column, with a few notes beside it
         self._distinct = {tuple(self.rows[number]) for number in self.wide or self.rows}  # a copy is no new evidence
         self._counts = Counter(cell for row in self._distinct for cell in enumerate(row) if cell[1])
         widths = Counter(len(self.rows[number]) for number in self.wide)
-        self.width = max(widths, key=lambda width: (widths[width], width), default=1)
+        self.width = max(widths, key=lambda width: (widths[width], width), default=min(lengths))
         fitting = {number: row for number in self.wide or self.rows if len(row := self.rows[number]) == self.width}
         # A space after each separator marks a sentence, such as a title, that was cut at its commas.
         spaced = {n for n, cells in lines if n in self.wide and all(as_text(cell)[:1] == " " for cell in cells[1:])}
@@ -56,10 +61,15 @@ class Grid:
             return self._made_up(min(self.rows))
         if given_row is not None:
             if given_row not in self.rows:
-                raise FlagpromptError(f"--header-row is {given_row}, and no row starts there")
+                raise FlagpromptError(
+                    f"--header-row is {given_row}, and none of the first {TOP_ROWS} rows starts there"
+                )
             return Header(given_row, self.rows[given_row], self._known(given_row))
         if found := self.named():
-            return _only(found)
+            # Notes such as `Title,Tickets` may stand above an empty line and a header of unknown names.
+            line, is_weak = found[0].line, found[0].known == 1 and self.wide and not self._heads(found[0].line)
+            later = [n for n in self.full[:6] if is_weak and n > line and n - 1 not in self.rows and self._heads(n)]
+            return _only([*found, *(Header(number, self.rows[number]) for number in later)])
         first, has_layout = (self.full or list(self.rows))[0], len(self.expected.layout) == self.width
         is_header = False if has_layout else self._heads(first)
         later = [number for number in self.full[1:4] if self.wide and not has_layout and self._heads(number)]
@@ -80,6 +90,15 @@ class Grid:
         best = {tuple(self.rows[number]): number for number in reversed(ranks) if ranks[number] == max(ranks.values())}
         return [Header(number, self.rows[number], ranks[number][0]) for number in sorted(best.values())]
 
+    @property
+    def sentences(self) -> int:
+        """How many rows have running text."""
+        return sum(any(word_count(cell) > 3 for cell in row) for row in self.rows.values())
+
+    @property
+    def has_header_shape(self) -> bool:
+        return bool(self.full and self._heads(self.full[0]))
+
     def is_typed(self, index: int) -> bool:
         """Whether a column holds labels or numbers, as prose that is cut at its commas would not."""
         rows = dict.fromkeys(tuple(self.rows[number]) for number in self.full[1:])
@@ -89,7 +108,7 @@ class Grid:
     def _rank(self, number: int) -> tuple[int, ...]:
         row, known = self.rows[number], self._known(number)
         if not self.wide:
-            return known, row[0].casefold() == "text"
+            return known, self.expected.is_wanted(row[0])
         is_all_known = known == len(row) - row.count("")
         shape = (True, -number) if is_all_known else (False, self._is_names(row), bool(self._heads(number)))
         return known, number in self.full, *shape
@@ -97,23 +116,27 @@ class Grid:
     def _could_head(self, number: int) -> bool:
         above = [other for other in self.full if other < number]
         if not above:
-            return self._known(number) > 1 or number in self.full or not (self.full and self._heads(self.full[0]))
-        if not self.wide:  # a title may be a sentence, but not one that stands under a header
-            return not any(map(self._known, above)) or all(_is_name(self.rows[other][0]) for other in above)
-        is_among_rows = any(self._recurs(self.rows[other]) for other in [*above, number]) and not self._heads(number)
-        return self._is_names(self.rows[number]) and (self._known(number) > 1 or not is_among_rows)
+            return self._known(number) > 1 or number in self.full or not self.has_header_shape
+        if not self.wide:  # only a title, alone or above the very name that is wanted, may be a sentence
+            may_be_long = len(above) == 1 or (
+                self.expected.is_wanted(self.rows[number][0]) and not any(map(self._known, above))
+            )
+            return may_be_long or all(_is_name(self.rows[other][0]) for other in above)
+        like_rows = sum(self._recurs(self.rows[other]) for other in [*above, number])
+        is_clear = not like_rows or (like_rows == 1 and (self._known(number) > 1 or bool(self._heads(number))))
+        return is_clear and self._is_names(self.rows[number])
 
     def _heads(self, number: int) -> bool | None:
         """Whether a row differs from those below it as a header does. None if that can't be told."""
         row = self.rows[number]
         below = [self.rows[other] for other in self.full if other > number and self.rows[other] != row]
-        if self.width > 1 and [name for name in row if name] == [str(n) for n in range(len(row) - (not row[0]))]:
+        if self.wide and [name for name in row if name] == [str(n) for n in range(len(row) - (not row[0]))]:
             return True  # pandas numbers the columns that have no names
         if not below or len(row) != self.width or self._recurs(row):
             return False
         columns = [(name, [*filter(None, cells)]) for name, *cells in zip(row, *below, strict=True) if name]
         prose = [(name, cells) for name, cells in columns if sum(map(_is_name, cells)) * 2 < len(cells)]
-        if self.width == 1:
+        if not self.wide:
             questions = sum(other[0].endswith("?") for other in below)
             is_question = row[0].endswith(("?", ":")) and questions < 0.8 * len(below)
             is_word = re.fullmatch(r"\w+", row[0]) and word_count(row[0]) == 1 and word_count(below[0][0]) > 3 and prose
@@ -127,11 +150,12 @@ class Grid:
         if len(numbers) == 1:
             return not numbers.pop()
         is_over_labels = any(cells and 1 not in Counter(cells).values() for _, cells in columns)
-        if is_over_labels and all(_is_name(name) or name.endswith(("?", ":")) for name in row if name):
+        is_worded_so = all(_is_name(name) or name.endswith(("?", ":")) for name in row if name)
+        if is_over_labels and is_worded_so:
             return True
         if self._is_names(row) and any(not any(map(_is_name, cells)) for _, cells in prose):
             return True
-        return None if any(_is_name(name) or name.endswith(("?", ":")) for name in row) else False
+        return None if is_over_labels or is_worded_so else False
 
     def _made_up(self, line: int) -> Header:
         layout = list(self.expected.layout)
@@ -141,11 +165,14 @@ class Grid:
         return sum(self._is_known(*cell) for cell in enumerate(self.rows[number]))
 
     def _is_known(self, index: int, cell: str) -> bool:
-        """A label such as `question` is no name, and shows that by coming again in a column of labels."""
-        return self.expected.is_known_name(cell) and not (
-            self._counts[index, cell] > 1
-            and repeats([row[index] for row in self._distinct if row[index:] and row[index]])
+        """In a column of labels, `question` is a label and not the text's name. So is any word that comes again."""
+        if not self.expected.is_known_name(cell):
+            return False
+        column = [row[index] for row in self._distinct if row[index:] and row[index]]
+        is_suspect = self._counts[index, cell] > 1 or (
+            self.expected.is_text_name(cell) and not self.expected.is_wanted(cell)
         )
+        return not (is_suspect and repeats(column) and sum(map(_is_name, column)) * 2 > len(column))
 
     def _recurs(self, row: list[str]) -> bool:
         return any(self._counts[cell] > 1 and not self._is_known(*cell) for cell in enumerate(row))

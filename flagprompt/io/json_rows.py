@@ -14,12 +14,14 @@ from flagprompt.io.cells import Row, Table, unique_names
 from flagprompt.io.header import Expected
 from flagprompt.io.text_files import TextFile, check_nesting
 from flagprompt.utils import limits
+from flagprompt.utils.reporting import counted
 
 _BLOCK = 2**16
 _DECODER = json.JSONDecoder(strict=False)
 _STARTS = ("start_map", "start_array")
 # Python writes these, and ijson refuses or garbles them: NaN, a number beyond 64 bits, half of a surrogate pair.
-_SUSPECTS = (b"NaN", b"Infinity", b"0" * 19, b"\\ud", b"\\uD")
+# People type tabs into strings.
+_SUSPECTS = (b"NaN", b"Infinity", b"\t", b"0" * 19, b"\\ud", b"\\uD")
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _UNSAFE = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|NaN|-?Infinity|[-+.eE\d]+', re.DOTALL)
 
@@ -47,35 +49,45 @@ def flattened(row: dict[str, Any]) -> dict[str, Any]:
         return row
     cells: dict[str, Any] = {}
     for name, value in row.items():
-        if type(value) is dict and value:
+        if type(value) is dict and value and list(value) != ["choices"]:
             cells |= {f"{name}.{key}": inner for key, inner in flattened(value).items()}
         else:
-            cells[name] = value
+            cells[name] = value["choices"] if type(value) is dict and value else value
     if type(row.get("data")) is dict and type(row.get("annotations")) is list:
-        with suppress(KeyError, TypeError):
-            cells["annotations.label"] = _label_studio_choices(row["annotations"])
+        with suppress(KeyError, TypeError, AttributeError):
+            cells |= _label_studio_choices(row["annotations"])
     return cells
 
 
-def _label_studio_choices(annotations: list[Any]) -> str | list[str] | None:
-    chosen = {frozenset(name for each in one["result"] for name in each["value"]["choices"]) for one in annotations}
-    labels, *others = [sorted(names) for names in chosen if names] or [[]]
-    # A row on which annotators disagree has no label, as in MNLI.
-    return None if others or not labels else labels if len(labels) > 1 else labels[0]
+def _label_studio_choices(annotations: list[Any]) -> dict[str, Any]:
+    """A column for each question. A row on which annotators disagree has no label, as in MNLI."""
+    answers: dict[str, set[frozenset[str]]] = {}
+    for result in (result for each in annotations if not each.get("was_cancelled") for result in each["result"]):
+        if chosen := result["value"].get("choices"):
+            answers.setdefault(f"annotations.{result.get('from_name', 'choice')}.label", set()).add(frozenset(chosen))
+    agreed = {name: sorted(*given) for name, given in answers.items() if len(given) == 1}
+    return {name: labels if len(labels) > 1 else labels[0] for name, labels in agreed.items()}
 
 
 def _inner(lone: dict[str, Any], expected: Expected, key: str | None) -> list[Any] | None:
     """The rows inside a file's only object, unless that is itself a row."""
     values, kinds = list(lone.values()), set(map(type, lone.values()))
-    if type(lone.get("text")) is str or (expected.keep_nested and any(map(expected.is_known_name, lone))):
+    lists = {name: rows for name, rows in _lists_of_objects(lone) if name != "schema.fields"}  # that one is pandas'
+    if key is not None:
+        if key not in lists:
+            raise unknown("key with a list of rows", key, lists)
+        return lists[key]
+    has_text = any(type(value) is str and expected.is_text_name(name) for name, value in lone.items())
+    rivals = [name for name, rows in lists.items() if not has_text or any(map(expected.is_text_name, rows[0]))]
+    if (expected.keep_nested and any(map(expected.is_known_name, lone))) or (has_text and not rivals):
         return None
-    if lists := dict(_lists_of_objects(lone)):
-        lists.pop("schema.fields", None)  # pandas describes its columns there
-        if key is None and len(lists) > 1:
-            raise FlagpromptError(f"several keys could hold the rows ({listing(lists)}); pick one with --sheet")
-        if key is not None and key not in lists:
-            raise unknown("key", key, lists)
-        return lists[key] if key else next(iter(lists.values()), None)
+    if has_text or len(rivals) > 1:
+        own = ", or if the object is itself the row, put it in [ ]" * has_text
+        raise FlagpromptError(
+            f"the rows could be under any of its keys ({listing(rivals)}); pick one with --sheet{own}"
+        )
+    if rivals:
+        return lists[rivals[0]]
     if kinds == {list} and {"columns", "data"} <= lone.keys() and set(map(type, lone["data"])) == {list}:
         return [dict(zip(unique_names(lone["columns"]), row, strict=False)) for row in lone["data"]]
     if kinds == {list} and len(set(map(len, values))) == 1:
@@ -134,7 +146,7 @@ def _document(file: TextFile) -> Iterator[tuple[str, Any]]:
                 count += 1
                 yield f"{'item' if is_list else 'object'} {count}", _value(kind, events, 1) if kind in _STARTS else item
     except (ijson.JSONError, json.JSONDecodeError) as error:
-        raise FlagpromptError(f"the JSON is not valid after {count} rows: {first_line(error)}") from None
+        raise FlagpromptError(f"the JSON is not valid after {counted(count, 'row')}: {first_line(error)}") from None
 
 
 def _items(events: Events) -> Events:
@@ -174,7 +186,7 @@ def _strict(text: str) -> bytes:
         if token[0] == '"':
             return (
                 json.dumps(_DECODER.decode(token).encode(errors="replace").decode())
-                if "\\ud" in token.lower()
+                if "\\ud" in token.lower() or "\t" in token
                 else token
             )
         return "null" if token[-1] in "Ny" else f'"{token}"' if re.fullmatch(r"-?\d{19,}", token) else token

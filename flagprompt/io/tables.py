@@ -31,7 +31,7 @@ _USERS = {
     "separator": ("separated text",),
     "header_row": ("separated text", "a workbook"),
 }
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+),?")
 
 
 def name_of(path: Path) -> str:
@@ -72,7 +72,9 @@ def _read(path: Path, name: str, expected: Expected, options: FileOptions) -> Ta
         refuse_unused(options, "a folder")
         return _read_folder(path, options.encoding)
     with path.open("rb") as file:
-        format = _SIGNATURES.get(file.read(4)) or _SUFFIXES.get(path.suffix.lower(), "separated text")
+        format = _SIGNATURES.get(signature := file.read(4)) or _SUFFIXES.get(path.suffix.lower(), "separated text")
+    if signature.startswith(b"\x1f\x8b"):
+        raise FlagpromptError("the file is compressed; unpack it, or pipe it in through zcat")
     if format in ("a workbook", "Parquet"):
         refuse_unused(options, format)
         return _read_parquet(path, expected) if format == "Parquet" else read_workbook(path, expected, options)
@@ -96,7 +98,7 @@ def _read(path: Path, name: str, expected: Expected, options: FileOptions) -> Ta
 
 def _text_file(path: Path, name: str, encoding: str | None) -> TextFile:
     text = TextFile(path, encoding)
-    if encoding is None and not text.is_unicode:
+    if text.is_guess:
         log.info("reading %s as %s; if its letters come out wrong, name another with --encoding", name, text.encoding)
     return text
 

@@ -19,11 +19,7 @@ class TextFile:
     """It can be gone through any number of times. Every kind of line break is read as a line feed."""
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path, self.encoding = path, encoding or _detect(path.read_bytes())
-
-    @property
-    def is_unicode(self) -> bool:
-        return self.encoding.lower().startswith(("utf", "ascii"))
+        self.path, (self.encoding, self.is_guess) = path, (encoding, False) if encoding else _detect(path.read_bytes())
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
@@ -43,16 +39,14 @@ class TextFile:
                 yield line
 
 
-def _detect(content: bytes) -> str:
+def _detect(content: bytes) -> tuple[str, bool]:
+    """The encoding, and whether it is a guess at a code page."""
     from chardet import EncodingEra, detect
 
     # The regional era has UTF-7, which plain English can pass for. ASCII with colour codes gets no answer.
-    return (
-        detect(content, max_bytes=len(content) + 1, encoding_era=~EncodingEra.LEGACY_REGIONAL, prefer_superset=False)[
-            "encoding"
-        ]
-        or "utf-8"
-    )
+    found = detect(content, max_bytes=len(content) + 1, encoding_era=~EncodingEra.LEGACY_REGIONAL, prefer_superset=True)
+    encoding = found["encoding"] or "utf-8"
+    return encoding, not (encoding.lower().startswith("utf") or (content.isascii() and b"\x1b" not in content))
 
 
 def read_text(path: Path) -> str:

@@ -14,6 +14,7 @@ from flagprompt.options import FileOptions
 from flagprompt.utils import limits
 from flagprompt.utils.memory import without_collection
 
+_FEWEST_SENTENCES = 3  # a sheet of notes has fewer
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]{1,3})(\d{1,7})"[^>]*(?<!/)>')
 
 
@@ -22,10 +23,13 @@ def read_workbook(path: Path, expected: Expected, options: FileOptions) -> Table
     if not sheets:
         raise FlagpromptError("the file is empty")
     grids = {name: Grid(lines[:TOP_ROWS], expected) for name, (_, lines) in sheets.items()}
-    # A sheet with known names has the rows, unless another is longer: then the first may be only a legend.
-    named = [name for name, grid in grids.items() if grid.named()]
-    fewest = min((len(sheets[name][1]) for name in named), default=1)
-    name, *others = [name for name in sheets if name in named or len(sheets[name][1]) > fewest] or sheets
+    known = {name: [cell for header in grid.named() for cell in header.names] for name, grid in grids.items()}
+    wanted = [name for name in sheets if any(map(expected.is_wanted, known[name]))]
+    enough = max(1, min(_FEWEST_SENTENCES, max(grid.sentences for grid in grids.values())))
+    likely = [
+        name for name, grid in grids.items() if grid.sentences >= enough or any(map(expected.is_text_name, known[name]))
+    ]
+    name, *others = wanted or likely or sheets
     if others:
         raise FlagpromptError(f"several sheets could hold the rows ({listing([name, *others])}); pick one with --sheet")
     (left, lines), header = sheets[name], grids[name].header(options.header_row)

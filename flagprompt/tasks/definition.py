@@ -192,7 +192,7 @@ class TaskDefinition(
     @staticmethod
     def single_label(cell: Any) -> Any:
         """Annotation tools give even one label as a list, and none as an empty one. `[deleted]` is a name."""
-        items = None if isinstance(cell, str) and re.fullmatch(r"\[[^'\"]+\]", cell) else listed(cell)
+        items = None if isinstance(cell, str) and re.fullmatch(r"[\[({][^'\"]+[\])}]", cell) else listed(cell)
         return cell if items is None or len(items) > 1 else next(iter(items), None)
 
     def parse_label(self, cell: Any) -> Label | None:

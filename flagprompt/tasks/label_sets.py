@@ -12,7 +12,8 @@ from flagprompt.io.cells import as_text
 from flagprompt.tasks.examples import DECIMAL, label_key
 
 _SEPARATORS, _RARE_SEPARATORS = "|;#,\n", "/+"
-_BRACKETS = re.compile(r"\s*\[(.*)\]\s*", re.DOTALL)
+_BRACKETS = re.compile(r"\[(.*)\]|c?\((.*)\)|\{(.*)\}", re.DOTALL)  # also Python's tuples, R's vectors and sets
+_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^,\s][^,]*""")
 _MARKS = dict.fromkeys(["1", "true", "yes", "y", "x"], True) | dict.fromkeys(["0", "false", "no", "n", ""], False)
 
 
@@ -20,12 +21,12 @@ def listed(cell: Any) -> list[Any] | None:
     """The items of a list, of one as pandas prints it, or of one under a single JSON key, as Label Studio has it."""
     if isinstance(cell, str) and cell.startswith('{"'):
         with suppress(ValueError, RecursionError):
-            [cell] = json.loads(cell).values()
-    if isinstance(cell, str) and (inside := _BRACKETS.fullmatch(cell)):
-        item = (
-            r"""'[^']*'|"[^"]*"|[^,\s][^,]*""" if re.search("[^\\d.\\s]", inside[1]) else r"\S+"
-        )  # NumPy has no commas
-        return [part.strip(" '\"") for part in re.findall(item, inside[1])]
+            [value] = json.loads(cell).values()
+            return value if isinstance(value, list) else None
+    if isinstance(cell, str) and (match := _BRACKETS.fullmatch(cell.strip())):
+        inside = match[match.lastindex or 0]
+        is_numpys = not re.search(r"[^\d.\s]", inside)  # it prints no commas
+        return [part.strip(" '\"") for part in re.findall(r"\S+" if is_numpys else _ITEM, inside)]
     return list(cell) if isinstance(cell, list | tuple | set | frozenset) else None
 
 
@@ -42,7 +43,9 @@ def split_labels(cell: Any, is_label: Callable[[str], bool] = lambda part: False
 
 def _parts(cell: str, mark: str) -> list[str]:
     # The marks in `C#` and `Issue #2` separate nothing.
-    return [part for part in re.split(r"(?<=\w)#(?=\w)" if mark == "#" else re.escape(mark), cell) if part.strip()]
+    return [
+        part for part in re.split(r"(?<=\w)#(?=\w)" if mark == "#" else re.escape(mark) + "#?", cell) if part.strip()
+    ]
 
 
 def label_sets(cells: Sequence[Any], is_multi: bool | None) -> list[list[Any]] | None:
@@ -69,11 +72,14 @@ def _are_sets(split: Mapping[str, list[str]], alone: Collection[str]) -> bool:
         return False
     parts = Counter(part for each in joined.values() for part in each)
     are_numbers = all(DECIMAL.fullmatch(text.strip()) for text in joined)
+    has_marks = {mark for text in joined for mark in _SEPARATORS if mark in text}
     if sum(part in alone for part in parts) * 2 > len(parts):
-        if not are_numbers:
+        if has_marks and not are_numbers:
             return True
-    elif are_numbers or (max(parts.values()) == 1 and not any(mark in text for text in joined for mark in "|;#")):
-        return False
+    else:  # `Yes, often` and `Yes, once` share only their start, as names do
+        is_shared = any(parts[label_key(part)] > 1 for text in joined for part in split[text][1:])
+        if are_numbers or not (is_shared or has_marks & set("|;#")):
+            return False
     raise FlagpromptError(
         f"{min(joined)!r:.80} could be one label or several; give --multi-label or --no-multi-label (multi_label=)"
     )

@@ -120,7 +120,10 @@ DOCUMENTS = {
     "not strict": json.dumps([row | {"stars": float("nan"), "id": 10**30, "note": "\ud83d NaN"} for row in RECORDS]),
     "Label Studio": json.dumps(
         [
-            {"data": {"text": text}, "annotations": [{"result": [{"value": {"choices": [label]}}]}]}
+            {
+                "data": {"text": text},
+                "annotations": [{"result": [{"from_name": "tone", "value": {"choices": [label]}}]}],
+            }
             for text, label in ROWS
         ]
     ),
@@ -199,3 +202,53 @@ def test_the_hosts_limit_on_a_csv_cell_is_left_alone(write):
         == f"{csv.field_size_limit()}\n"
         == "131072\n"
     )
+
+
+MANY = [(f"The lamp number {number} came in a box.", ["billing", "bug"][number % 2]) for number in range(20)]
+
+
+@pytest.mark.parametrize("odd", [("Dim light", "complaint"), ("Forgot ID", "login"), ("Feedback", "question")])
+def test_a_short_row_among_the_rest_is_no_header(write, odd):
+    rows = [*MANY[:9], odd, *MANY[9:]]
+    assert read(write("a.csv", separated(rows, ("Verbatim", "Category")))) == rows
+    with pytest.raises(FlagpromptError, match="row 1 could be the header"):
+        read(write("a.csv", separated(rows, ("Verbatim", "Team"))))
+
+
+def test_notes_with_a_usual_name_are_not_taken_for_the_header(write):
+    with pytest.raises(FlagpromptError, match="row 1 or row 3"):
+        read(write("a.csv", "Title,Lamps\n\n" + separated(MANY, ("Verbatim", "Team"))))
+
+
+def test_a_label_that_is_a_texts_name_makes_no_header(write):
+    rows = [("It could be a little brighter.", "feedback"), *MANY, ("Do you ship abroad?", "question")]
+    assert read(write("a.csv", separated(rows[1:], rows[0]))) == rows
+
+
+def test_a_late_apostrophe_is_windows(write):
+    path = write("a.csv", separated([*MANY * 1000, ("It’s €5", "bug")]), "cp1252")
+    assert read(path)[-1] == ("It’s €5", "bug")
+
+
+def test_quotes_around_every_text_are_a_writers(write):
+    content = "text\tlabel\n" + "".join(f'"{text}"\t{label}\n' for text, label in MANY) + "NA\tbug\n"
+    assert read(write("a.tsv", content)) == [*MANY, ("NA", "bug")]
+
+
+def test_plain_text_is_not_cut_at_its_commas(write):
+    lines = [f"{text[:-1]}, {['thanks', 'please'][number % 2]}" for number, (text, _) in enumerate(MANY)]
+    assert texts(write("a.txt", "\n".join(lines))) == lines
+
+
+def test_joined_files_repeat_their_header_behind_a_byte_order_mark(write):
+    assert read(write("a.csv", separated(ROWS).encode("utf-8-sig") * 2)) == ROWS * 2
+
+
+def test_only_sheets_that_could_hold_texts_are_rivals(tmp_path):
+    lists = [["Category"], *([f"kind {number}"] for number in range(50))]
+    assert read(workbook(tmp_path / "a.xlsx", Lists=lists, Lamps=[["Anliegen", "Urteil"], *MANY])) == MANY
+
+
+def test_a_note_beside_one_column_changes_nothing(tmp_path):
+    rows = [["text"], [MANY[0][0], "check"], *([text] for text, _ in MANY[1:])]
+    assert texts(workbook(tmp_path / "a.xlsx", Lamps=rows)) == [text for text, _ in MANY]

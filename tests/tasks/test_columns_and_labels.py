@@ -55,13 +55,16 @@ def test_each_of_these_is_a_class(write, cells):
     assert (task.kind, sorted(task.labels), found) == ("single-label", sorted(cells), cells * 2)
 
 
-@pytest.mark.parametrize("spell", ["#".join, "/".join, lambda names: json.dumps({"choices": names})])
+@pytest.mark.parametrize(
+    "spell", ["#".join, lambda names: str(tuple(names)), lambda names: json.dumps({"choices": names})]
+)
 def test_annotation_tools_join_labels(write, spell):
     assert labels(write, ["wet", "late", spell(["late", "wet"])])[1] == [("wet",), ("late",), ("late", "wet")]
 
 
 @pytest.mark.parametrize(
-    "cells", [["a|b", "c|d", "a|c", "a"], ["wet, late", "wet, torn", "dry, torn"], ["1", "3", "1,3"]]
+    "cells",
+    [["a|b", "c|d", "a|c", "a"], ["wet, late", "wet, torn", "dry, torn"], ["1", "3", "1,3"], ["UI", "UX", "UI/UX"]],
 )
 def test_labels_that_might_be_joined_need_the_flag(write, cells):
     with pytest.raises(FlagpromptError, match="could be one label or several; give --multi-label or --no-multi-label"):
@@ -178,3 +181,24 @@ def test_a_programs_values_are_checked_as_a_task_files_are(tiny, tmp_path):
     task = Task(name="own", fields=["text"], labels=np.array([False, True]), pvps=[pvp])
     zero_shot(task, tiny("bert")).save(tmp_path / "run")
     assert load_run(tmp_path / "run").task == task
+
+
+def test_notes_on_a_few_rows_are_not_the_text(write):
+    rows = [(text, n % 2, "Ask the desk about this one" * (n == 3)) for n, text in enumerate(TEXTS)]
+    assert [row.fields["text"] for row in read(write, ("Inquiry", "label", "Comments"), rows)[1]] == TEXTS
+
+
+def test_rival_names_are_an_error(write):
+    rows = [(text, f"Passed on to desk {n}", n % 2, n % 3) for n, text in enumerate(TEXTS)]
+    with pytest.raises(FlagpromptError, match="any of 'Comments', 'Ticket description'"):
+        read(write, ("Ticket description", "Comments", "label", "other"), rows)
+    with pytest.raises(FlagpromptError, match="any of 'agent_comment', 'Details'"):
+        read(write, ("Details", "agent_comment", "label", "other"), rows)
+    with pytest.raises(FlagpromptError, match="any of 'shipping_label', 'category'"):
+        read(write, ("text", "note", "shipping_label", "category"), rows)
+
+
+@pytest.mark.parametrize("data", [(FRAME.to_dict(),), (set(TEXTS), Y), ([text.encode() for text in TEXTS], Y)])
+def test_what_has_no_order_or_is_not_text_is_refused(no_weights, data):
+    with pytest.raises(FlagpromptError, match="expected"):
+        ClozeClassifier().fit(*data)

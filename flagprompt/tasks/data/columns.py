@@ -23,6 +23,8 @@ _CATEGORIES = frozenset(
     """category categories class classes intent sentiment topic topics emotion emotions kategorie klasse catégorie
     categoría categoria etiqueta 类别 标签""".split()  # noqa: SIM905
 )
+_SURE_ENDINGS = _LABELS | {"sentiment", "intent", "emotion"}
+_DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+")
 _VAGUE_LABELS = frozenset({"tag", "tags", "target", "type", "y"})
 _LABEL_NAMES = ("labeltext", "labelname", "labeldesc", "labeldescription")
 _PAIRS = [("premise", "hypothesis"), ("question", "passage"), ("question", "sentence"), ("texta", "textb")]
@@ -38,6 +40,10 @@ def column_key(name: str) -> str:
 def is_usual_name(name: str) -> bool:
     """Whether a cell reads like the name of a column that matters here."""
     return column_key(name) in _USUAL or (word_count(name) == 2 and _words(name)[-1] in {"id", "text"})
+
+
+def is_text_name(name: str) -> bool:
+    return column_key(name) in _BODIES
 
 
 def is_numbered(name: str) -> bool:
@@ -79,11 +85,15 @@ def text_columns(columns: Sequence[str], rows: Sequence[Cells], labels: Sequence
     prose = [name for name in prose if not _follows(name, labels, rows)] or prose
     titles = _named(prose, _TITLES)
     prose = [name for name in prose if name not in titles and _is_prose(name, rows, 1.1)]
+    prose = [name for name in prose if len(_keys(name, rows)) * 2 >= len(rows)] or prose  # not notes on a few rows
     running = [name for name in prose if _is_prose(name, rows, 3) and not _repeats(name, rows)]
     bodies = [name for name in free if column_key(name) == "text"]
     if not bodies:
         named = _named(prose, _BODIES)
-        bodies = named + running if all(_repeats(name, rows) for name in named) else named
+        is_weak = all(_repeats(name, rows) or not is_text_name(name) for name in named)
+        rivals = [name for name in running if is_weak or _words(name)[-1] in _BODIES]
+        shortest = max((_mean_words(name, rows) for name in titles if not named), default=0)  # a body outruns its title
+        bodies = list(dict.fromkeys(named + [name for name in rivals if _mean_words(name, rows) >= shortest]))
     if len(bodies) > 1:
         raise FlagpromptError(
             f"the text could be in any of {listing(map(repr, bodies))}; name it with --text-column, "
@@ -104,11 +114,14 @@ def label_column(columns: Sequence[str], rows: Sequence[Cells]) -> str:
     """`columns` are those that don't hold the text."""
     free = [name for name in columns if not _ADDED_BY_PREDICT.fullmatch(column_key(name))]
     found = named_label_columns(free)
-    if not (_named(found, _LABELS) or any(column_key(name) in _CATEGORIES for name in found)):
+    if not any(column_key(name) in _LABELS for name in found):
+        found += [name for name in free if column_key(name) in _CATEGORIES and name not in found]
+    if not any(column_key(name) in _CATEGORIES or _words(name)[-1] in _SURE_ENDINGS for name in found):
         varied = [name for name in free if _repeats(name, rows) and len(set(_keys(name, rows))) > 1]
         found = list(dict.fromkeys(found + [name for name in varied if not _follows(name, found, rows)]))
+    # With one row a label nothing repeats, but ids and dates are still no labels.
     if not found and len(free) == 1 and _words(free[0])[-1] not in ("id", "index", "idx"):
-        found = free
+        found = [] if any(map(_DATE.search, _keys(free[0], rows)[:1])) else free
     if len(found) > 1:
         raise FlagpromptError(
             f"the label could be in any of {listing(map(repr, found))}; name it with --label-column, "
@@ -139,9 +152,12 @@ def _keys(column: str, rows: Sequence[Cells]) -> list[str]:
     return [key for row in rows if (key := as_text(row.get(column)).strip().casefold())]
 
 
+def _mean_words(column: str, rows: Sequence[Cells]) -> float:
+    return fmean([word_count(cell) for row in rows if isinstance(cell := row.get(column), str) and cell.strip()] or [0])
+
+
 def _is_prose(column: str, rows: Sequence[Cells], fewest_words: float) -> bool:
-    texts = [cell for row in rows if isinstance(cell := row.get(column), str) and cell.strip()]
-    return bool(texts) and fmean(map(word_count, texts)) >= fewest_words
+    return _mean_words(column, rows) >= fewest_words
 
 
 def _repeats(column: str, rows: Sequence[Cells]) -> bool:

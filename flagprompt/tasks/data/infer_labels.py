@@ -45,7 +45,7 @@ def distinct_labels(cells: Iterable[Any], declared: Collection[Any] = (), exact:
 
 def _one(cell: Any) -> Any:
     if isinstance(cell, list | dict):
-        raise FlagpromptError(f"{as_text(cell):.40} is not one label")
+        raise FlagpromptError(f"{as_text(cell):.40} is not one label; give --multi-label, or another --label-column")
     return cell
 
 

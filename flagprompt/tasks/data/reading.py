@@ -31,17 +31,18 @@ def open_table(path: Path, options: FileOptions, task: TaskDefinition | None = N
                 raise FlagpromptError("a split of the hub needs --task, which says where it is")
             refuse_unused(options, "a split of the hub")
             return read_hub(task, split)
-        names = [*options.text_column, options.label_column or "label"]
+        texts, labels = [*options.text_column], [options.label_column or "label"]
         if task is not None:
-            names += [
-                column for name in (*_needed(task), task.label) for way in task.ways_to_hold(name) for column in way
-            ]
-        keys = set(map(roles.column_key, names))
-
-        def is_known(name: str) -> bool:
-            return len(name) < 1000 and (roles.column_key(name) in keys or roles.is_usual_name(name))
-
-        expected = Expected(is_known, *((task.layout, task.quoting, bool(task.reader)) if task else ()))
+            texts += [column for name in _needed(task) for way in task.ways_to_hold(name) for column in way]
+            labels += [column for way in task.ways_to_hold(task.label) for column in way]
+        wanted = set(map(roles.column_key, texts or ["text"]))
+        known = wanted | set(map(roles.column_key, labels))
+        expected = Expected(
+            lambda name: len(name) < 1000 and (roles.column_key(name) in known or roles.is_usual_name(name)),
+            lambda name: roles.column_key(name) in wanted or roles.is_text_name(name),
+            lambda name: roles.column_key(name) in wanted,
+            *((task.layout, task.quoting, bool(task.reader)) if task else ()),
+        )
         return read_table(path, expected, options)
 
 
@@ -65,6 +66,7 @@ class FileRows:
         self.description = f"{table.format}; {_describe(self._columns)}"
         self.cell_names: list[str] = []  # the columns that a table of predictions repeats
         self._count = 0
+        self._short: dict[str, None] = {}  # the places of the rows that lack their label's cell
 
     @classmethod
     def open(cls, task: TaskDefinition, path: Path, options: FileOptions, with_labels: bool = True) -> Self:
@@ -105,6 +107,8 @@ class FileRows:
             raise misaligned(self.source, skipped)
         if skipped:
             log.warning("%s: skipped %s: %s", self.source, counted(len(skipped), "row"), listing(skipped, 10))
+        if self._short:
+            log.info("%s: taking rows with no label cell as unlabeled: %s", self.source, listing(self._short, 5))
         for name in sorted(empty):
             log.warning("%s: %s is empty in every row", self.source, name)
 
@@ -114,9 +118,11 @@ class FileRows:
         try:
             has_vectors = self._has_vectors()
             for line, cells, fault in self.table.rows():
-                if fault and not self._lacks_only_label(cells):
-                    skipped.append(fault)
-                    continue
+                if fault:
+                    if not self._lacks_only_label(cells):
+                        skipped.append(fault)
+                        continue
+                    self._short[line] = None
                 place = f"{self.source}, {line}"
                 values = self._values(cells, needed)
                 if has_vectors:
