@@ -1,4 +1,4 @@
-"""What each method takes."""
+"""The table of methods: which options, kinds of task and unlabeled rows each one takes."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -11,11 +11,13 @@ from flagprompt.utils.reporting import as_flag
 
 
 class Traits(NamedTuple):
+    """What can be known of a method without importing it."""
+
     module: str  # in this package; it has the method's `fit(job)`
     options: frozenset[str]
-    patterns: Literal["none", "one", "together"]  # how an experiment hands it a list of them
+    patterns: Literal["none", "one", "together"]  # of an experiment's list: none, one in each cell, or all at once
     kinds: tuple[Kind, ...] = (SINGLE_LABEL, MULTI_LABEL, REGRESSION, CHOICE)
-    # What it does with unlabeled rows. To calibrate on them, a trained model must be told.
+    # What it does with unlabeled rows. "calibrates if told" means only with `calibrate=True`.
     unlabeled: Literal["calibrates if told", "calibrates", "may learn", "needs"] = "calibrates if told"
 
     @property
@@ -53,6 +55,7 @@ def traits_of(method: str) -> Traits:
 
 
 def check_options(method: str, task: Task, given: Iterable[str]) -> None:
+    """Raise if the method doesn't take this kind of task, or has no use for one of the `given` options."""
     traits = traits_of(method)
     if task.kind not in traits.kinds:
         raise FlagpromptError(f"the method {method} is not for a {task.kind} task; use finetune or auto")

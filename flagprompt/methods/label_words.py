@@ -59,6 +59,16 @@ def search_label_words(
 
     Returns:
         The task, with the new PVPs in place of its own.
+
+    Raises:
+        FlagpromptError: If the task is not single-label, a label has no row, or an option would have no effect.
+
+    Example:
+        >>> from flagprompt import load_task, search_label_words
+        >>> task = load_task("examples/tickets/task.toml")
+        >>> found = search_label_words(task, task.read("examples/tickets/train.csv"), count=2)
+        >>> {label: len(words) for label, words in found.pvps[0].verbalizer.items()}
+        {'billing': 2, 'delivery': 2, 'bug': 2, 'praise': 2}
     """
     prompt, options = prompt or PromptOptions(), options or ScoringOptions()
     if not task.is_single_label or current_launch() is not None:
@@ -72,7 +82,7 @@ def search_label_words(
     rows = training_rows(task, train, is_rest_used=bool(unlabeled))
     if len({row.label for row in rows}) < len(task.labels):
         raise FlagpromptError("the search needs a row of every label")
-    truth = np.array([task.labels.index(row.label) for row in rows])
+    labels = np.array([task.labels.index(row.label) for row in rows])
     cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, input_form=prompt.input_form)
     known = task.pvps or probes(task, cloze.tokenizer.form)
     # A stray blank label must not confine the search to that row's words.
@@ -81,8 +91,8 @@ def search_label_words(
     for pvp in [task.pvp(index) for index in prompt.pattern] or known[:1]:
         bare = PVP(pvp.pattern, list_options=False)
         words = _vocabulary(cloze, task, bare, texts)
-        logs = _log_probabilities(cloze, task, bare, rows, list(words.values()), prompt, options)
-        picks = [petal(logs, truth, count)] if method == "petal" else lm_bff(logs, truth, count)
+        log_probs = _log_probabilities(cloze, task, bare, rows, list(words.values()), prompt, options)
+        picks = [petal(log_probs, labels, count)] if method == "petal" else lm_bff(log_probs, labels, count)
         if (reached := min(map(len, picks[0])) if method == "petal" else len(picks)) < count:
             log.warning(
                 "the %s at this blank give only %d of the %d asked for", counted(len(words), "word"), reached, count
@@ -96,17 +106,20 @@ def search_label_words(
     return structs.replace(task, pvps=tuple(found))
 
 
-def petal(logs: Array, truth: Array, count: int) -> list[list[int]]:
-    """For each label, its words with the best likelihood ratio. `logs` is [rows, words]."""
-    odds = logs - np.log1p(-np.exp(np.minimum(logs, -1e-7)))
-    ratios = np.full((truth.max() + 1, logs.shape[1]), -np.inf)
+def petal(log_probs: Array, labels: Array, count: int) -> list[list[int]]:
+    """For each label, the indices of the `count` words with the best likelihood ratio.
+
+    `log_probs` is [rows, words], and `labels` is [rows].
+    """
+    odds = log_probs - np.log1p(-np.exp(np.minimum(log_probs, -1e-7)))
+    ratios = np.full((labels.max() + 1, log_probs.shape[1]), -np.inf)
     for label in range(len(ratios)):
-        own, likely = truth == label, _likeliest(logs[truth == label], _PETAL_CANDIDATES)
+        own, likely = labels == label, _likeliest(log_probs[labels == label], _PETAL_CANDIDATES)
         # The label's own rows weigh as much as all the others.
         ratios[label, likely] = (odds[own].sum(axis=0) * (~own).sum() / own.sum() - odds[~own].sum(axis=0))[likely]
     picks: list[list[int]] = [[] for _ in ratios]
     # Labels take turns, since no word can serve two.
-    for _ in range(min(count, logs.shape[1] // len(ratios))):
+    for _ in range(min(count, log_probs.shape[1] // len(ratios))):
         for label, own_words in enumerate(picks):
             if np.isfinite(ratios[label].max()):
                 own_words.append(int(ratios[label].argmax()))
@@ -114,24 +127,27 @@ def petal(logs: Array, truth: Array, count: int) -> list[list[int]]:
     return picks
 
 
-def lm_bff(logs: Array, truth: Array, count: int) -> list[list[list[int]]]:
-    """The ways to give each label one of its likeliest words that classify the rows best, found by a beam search."""
-    beam = np.zeros((1, 0), dtype=int)  # [ways, labels so far]
-    for label in range(truth.max() + 1):
-        likely = _likeliest(logs[truth == label], _LM_BFF_CANDIDATES)
-        ways = np.array([[*way, word] for way in beam for word in likely if word not in way])
-        rows = np.flatnonzero(truth <= label)
-        accuracies, fits = np.zeros(len(ways)), np.zeros(len(ways))
+def lm_bff(log_probs: Array, labels: Array, count: int) -> list[list[list[int]]]:
+    """The `count` most accurate assignments of one word to each label, by a beam search over the labels.
+
+    `log_probs` is [rows, words], and `labels` is [rows]. Ties go to the higher likelihood.
+    """
+    beam = np.zeros((1, 0), dtype=int)  # [assignments, labels so far]
+    for label in range(labels.max() + 1):
+        likely = _likeliest(log_probs[labels == label], _LM_BFF_CANDIDATES)
+        assignments = np.array([[*chosen, word] for chosen in beam for word in likely if word not in chosen])
+        rows = np.flatnonzero(labels <= label)
+        accuracies, likelihoods = np.zeros(len(assignments)), np.zeros(len(assignments))
         for row in rows:
-            scores = log_softmax(logs[row, ways])
-            accuracies += scores.argmax(axis=1) == truth[row]
-            fits += scores[:, truth[row]]
-        beam = ways[np.lexsort((-fits, -accuracies))[: max(_BEAM, count)]]
+            scores = log_softmax(log_probs[row, assignments])
+            accuracies += scores.argmax(axis=1) == labels[row]
+            likelihoods += scores[:, labels[row]]
+        beam = assignments[np.lexsort((-likelihoods, -accuracies))[: max(_BEAM, count)]]
     return beam[:count, :, None].tolist()
 
 
-def _likeliest(logs: Array, count: int) -> Array:
-    return np.argsort(-logs.sum(axis=0), kind="stable")[:count]
+def _likeliest(log_probs: Array, count: int) -> Array:
+    return np.argsort(-log_probs.sum(axis=0), kind="stable")[:count]
 
 
 def _vocabulary(model: ClozeModel, task: Task, pvp: PVP, texts: Sequence[Example]) -> dict[str, int]:
@@ -167,8 +183,8 @@ def _log_probabilities(
 
     def read(batch: Batch) -> dict[str, torch.Tensor]:
         logits = model(batch, logits_at=[(index, 0) for index in range(len(batch))]).logits
-        return {"logs": logits.log_softmax(-1)[:, tokens]}
+        return {"log_probs": logits.log_softmax(-1)[:, tokens]}
 
     with progress("scoring", len(rows)) as advance:
         found = in_batches(model, records, TokenBudget.for_hardware(hardware, options.batch_size), advance, read)
-    return np.stack([row["logs"] for row in found])
+    return np.stack([row["log_probs"] for row in found])

@@ -1,4 +1,4 @@
-"""Masked copies of inputs, which share one pass through a masked model with the batch that they came from."""
+"""Masked language modelling on copies of inputs, in the same forward pass as the batch that they came from."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from flagprompt.models import ClozeOutput, Model
 
 
 class Corrupted(NamedTuple):
+    """An input for masked language modelling."""
+
     ids: list[int]  # a whole input, some of whose tokens have been replaced
     originals: Mapping[int, int]  # by position, the tokens to be predicted
 
@@ -28,7 +30,11 @@ def maskable(tokenizer: TokenizerAdapter, ids: Sequence[int]) -> list[int]:
 
 
 def score_with(model: Model, batch: Batch, copies: Sequence[Corrupted]) -> tuple[ClozeOutput, list[Tensor]]:
-    """The output, whose first rows are the batch's; and for each copy, [originals] log-probabilities."""
+    """Run the batch and the masked copies together.
+
+    Returns the model's output, whose first rows are the batch's, and for each copy the log-probabilities of its
+    original tokens, [originals].
+    """
     mask = model.tokenizer.get_command("MASK").id
     records, asked = list(batch.records), []
     for ids, originals in copies:

@@ -78,11 +78,11 @@ def test_pet_takes_choice_tasks_and_every_family(tiny, name, method):
 
 
 def test_soft_labels_are_the_weighted_mean_of_the_scores_at_a_temperature(tiny):
-    lessons = [
+    scores = [
         teachers.TeacherScores(np.array([[4.0, 0.0]]), 0.75),
         teachers.TeacherScores(np.array([[0.0, 4.0]]), 0.25),
     ]
-    [row] = pet.softly_labelled(sentiment(), TEXTS[:1], teachers.merged(lessons), temperature=2)
+    [row] = pet.with_soft_labels(sentiment(), TEXTS[:1], teachers.ensemble_scores(scores), temperature=2)
     assert row.soft_label == pytest.approx((np.e / (1 + np.e), 1 / (1 + np.e)))
     before = [
         accuracy(train(tiny("bert"), "zero-shot", pattern=n, calibrate=False, steps=None, lr=None), ROWS[:7])
@@ -97,7 +97,7 @@ def test_soft_labels_are_the_weighted_mean_of_the_scores_at_a_temperature(tiny):
 def test_ipets_sets_grow_with_their_labels_shares_kept():
     labelled = [*ROWS[:2], ROWS[2]]  # two negative, one positive
     scores = np.array([[3.0, 0.0]] * 20 + [[0.0, 3.0]] * 3 + [[0.01, 0.0]])
-    rows = ipet.grown(sentiment(), labelled, TEXTS, scores, 5, np.random.default_rng(0))
+    rows = ipet.pseudo_labelled(sentiment(), labelled, TEXTS, scores, 5, np.random.default_rng(0))
     assert Counter(row.label for row in rows) == {"negative": 8, "positive": 4}
     assert {row.digest() for row in rows if row.label == "positive"} == {row.digest() for row in TEXTS[20:23]}
     assert len({row.digest() for row in rows if row.label == "negative"}) == 8
@@ -290,12 +290,12 @@ def test_jobs_with_other_seeds_share_no_teacher(tiny, monkeypatch, method, extra
 
 def test_ipet_keeps_the_share_of_a_label_that_is_never_predicted():
     scores = np.array([[3.0, index / 10] for index in range(24)])
-    rows = ipet.grown(sentiment(), ROWS[:3], TEXTS, scores, 5, np.random.default_rng(0))
+    rows = ipet.pseudo_labelled(sentiment(), ROWS[:3], TEXTS, scores, 5, np.random.default_rng(0))
     assert Counter(row.label for row in rows) == {"negative": 8, "positive": 4}
     assert {TEXTS.index(Example(row.fields)) for row in rows if row.label == "positive"} == {20, 21, 22, 23}
     assert len({row.digest() for row in rows}) == 12
     for count in (1, 2, 3):  # too few rows to go round, and a probability that rounds to 0
-        rows = ipet.grown(
+        rows = ipet.pseudo_labelled(
             sentiment(), ROWS[:3], TEXTS[:count], np.array([[0, -1e9]] * count), 5, np.random.default_rng(0)
         )
         assert Counter(row.label for row in rows) == {"negative": 8, "positive": 4}
@@ -322,7 +322,7 @@ def test_a_stopped_jobs_teachers_are_deleted_only_on_overwrite(tiny, tmp_path, m
         return train(tiny("bert"), "pet", sentiment(), unlabeled=TEXTS, student_steps=1, save_dir=tmp_path, **extra)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(pet, "softly_labelled", lambda *_: 1 / 0)
+        patch.setattr(pet, "with_soft_labels", lambda *_: 1 / 0)
         run()
     for extra, message in [({}, "go on with --resume"), ({"resume": True, "seed": 1}, "other settings")]:
         with pytest.raises(FlagpromptError, match=message):

@@ -1,4 +1,4 @@
-"""Which models and patterns are worth trying on a task's rows."""
+"""The feature extractors that auto tries on a task: a language model behind each pattern, and sentence encoders."""
 
 import re
 from collections.abc import Sequence
@@ -26,15 +26,17 @@ SMALL_ENCODER = "intfloat/e5-small-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 _MOST_TASK_PATTERNS = 3
-_ROWS_TO_SPELL = 200
-# Names that answer a question without saying which.
+_VOCABULARY_CHECK_ROWS = 200
+# Labels that mean nothing without their question, so that generic prompts are tried too.
 _BARE_ANSWERS = {"yes", "no", "true", "false"}
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A feature extractor that the stack may keep or leave out."""
+
     view: FeatureExtractor
-    is_required: bool = False  # for reasons that the labelled rows can't show
+    is_required: bool = False  # kept even if cross-validation sees no gain: it was named, or reads other languages
 
     @property
     def is_cloze(self) -> bool:
@@ -46,7 +48,7 @@ class Candidate:
 
 
 def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
-    """Clozes, of which one will be kept, and then encoders. `sample` shows what the rows look like."""
+    """The cloze candidates, and then the encoders. `sample` shows which languages and scripts the models must read."""
     cloze_flag = _cloze_flag(job)
     if job.auto.fast and (job.model or job.auto.embedding_model or cloze_flag):
         other = cloze_flag or ("--model" if job.model else "--embedding-model")
@@ -61,7 +63,7 @@ def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
     clozes = []
     if cloze_flag or (not job.auto.fast and len(job.task.labels) <= MOST_LISTED_OPTIONS):
         model = ClozeModel.from_pretrained(LANGUAGE_MODEL, input_form=job.prompt.input_form)
-        if _can_spell(model, sample):
+        if _vocabulary_covers(model, sample):
             clozes = _clozes(job, model)
         elif cloze_flag:
             raise FlagpromptError(f"{LANGUAGE_MODEL} can't spell these rows; name another, or leave out {cloze_flag}")
@@ -71,11 +73,12 @@ def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
 
 
 def _cloze_flag(job: Job) -> str | None:
-    """An option that was given and that only a language model can honour."""
+    """The name of a given option that only a language model can honour, if there is one."""
     return "--pattern" if job.prompt.pattern else None if job.prompt.input_form == "auto" else "--input-form"
 
 
 def _named(job: Job) -> list[Candidate]:
+    """The candidates for the models that the user named."""
     encoders: list[str | Path] = list(job.auto.embedding_model)
     clozes = []
     if job.model and EncoderModel.is_one(job.model):
@@ -88,20 +91,26 @@ def _named(job: Job) -> list[Candidate]:
     return required + [_encoder(job, name, is_required=True) for name in encoders]
 
 
-def _can_spell(model: Model, sample: Sequence[Example]) -> bool:
-    """Whether, in four rows of five, hardly any word is lost to the unknown token."""
+def _vocabulary_covers(model: Model, sample: Sequence[Example]) -> bool:
+    """Whether at least 80% of the rows have at most 15% unknown tokens."""
     unknown = model.tokenizer.vocabulary.own.get("UNK")
-    texts = [" ".join(re.findall(r"\w+", " ".join(row.fields.values())[:300])) for row in sample[:_ROWS_TO_SPELL]]
+    texts = [
+        " ".join(re.findall(r"\w+", " ".join(row.fields.values())[:300])) for row in sample[:_VOCABULARY_CHECK_ROWS]
+    ]
     lost = [ids.count(unknown) > 0.15 * len(ids) for ids in model.tokenizer.encode(texts)]  # type: ignore[arg-type]
     return sum(lost) <= 0.2 * len(lost)
 
 
 def _clozes(job: Job, model: ClozeModel) -> list[Candidate]:
+    """A candidate for each of the task's first PVPs, or if it has none, for default ones made from the labels' names.
+
+    Where the names say little, generic prompts with no verbalizer are added, and give only their hidden states.
+    """
     task, tokenizer, limit = job.task, model.tokenizer, job.prompt.max_length
     indices = job.prompt.pattern or range(min(len(task.pvps), _MOST_TASK_PATTERNS))
     strategies = [collate_strategy(task, tokenizer, index, limit) for index in indices]
     if not strategies:
-        spare = [probe_strategy(task, tokenizer, pvp, limit) for pvp in probes(task, tokenizer.form)]
+        generic = [probe_strategy(task, tokenizer, pvp, limit) for pvp in probes(task, tokenizer.form)]
         for pvp in written_pvps(task, tokenizer.form):
             try:
                 strategies.append(collate_strategy(task, tokenizer, pvp, limit))
@@ -110,11 +119,12 @@ def _clozes(job: Job, model: ClozeModel) -> list[Candidate]:
                     "the label names make no verbalizer: %s", str(error).removeprefix(f"pattern {pvp.pattern!r}: ")
                 )
         is_vague = task.is_pair or _BARE_ANSWERS.intersection(map(label_key, task.labels)) or not label_texts(task)
-        strategies += spare if is_vague or not strategies else []
-    return [Candidate([_part(job, model, strategy)]) for strategy in strategies]
+        strategies += generic if is_vague or not strategies else []
+    return [Candidate([_scorer(job, model, strategy)]) for strategy in strategies]
 
 
 def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
+    """A sentence encoder's candidate. A pair's two texts are embedded separately."""
     model, task = EncoderModel.from_pretrained(name), job.task
     # E5's models were trained with this in front of every text.
     is_e5 = re.search(r"\be5\b", str(name).rstrip("/").rpartition("/")[2], re.IGNORECASE)
@@ -123,8 +133,8 @@ def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
     limit = job.prompt.max_length or model.tokenizer.limit
     with located(name):
         strategies = [head_strategy(task, model.tokenizer, limit, PVP(f"{prefix}{text}{{mask}}")) for text in texts]
-    return Candidate([_part(job, model, strategy) for strategy in strategies], is_required)
+    return Candidate([_scorer(job, model, strategy) for strategy in strategies], is_required)
 
 
-def _part(job: Job, model: Model, strategy: CollateStrategy) -> TorchScorer:
+def _scorer(job: Job, model: Model, strategy: CollateStrategy) -> TorchScorer:
     return TorchScorer(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)

@@ -9,7 +9,7 @@ from flagprompt.tasks import Example
 _MARGIN = 10
 _LEAST_SHARE = 0.02
 _CHARACTERS = 300
-# No language at all, and Nigerian Pidgin, which is what English words out of their usual order pass for.
+# These count as English: the code for no language, and Nigerian Pidgin, which is what jumbled English is taken for.
 _AS_ENGLISH = ("zxx", "pcm")
 
 

@@ -1,4 +1,4 @@
-"""PET's two losses (Schick and Schütze, 2021)."""
+"""PET's losses (Schick and Schütze, 2021): auxiliary language modelling for teachers, and distillation."""
 
 from collections.abc import Sequence
 from random import Random
@@ -12,7 +12,7 @@ from flagprompt.models import Model
 from flagprompt.training import LabelLoss, Objective
 
 _UNLABELED_A_ROW = 3
-# BERT's: the share of the tokens to predict, and of those, the shares that are masked and that are swapped.
+# As in BERT: the share of the tokens to predict, and of those, the shares that are masked and that are randomised.
 _PREDICTED, _MASKED, _SWAPPED = 0.15, 0.8, 0.1
 
 
@@ -27,13 +27,14 @@ class WithLanguageModelling(Objective):
         return f"alpha={self.alpha}, unlabeled={len(self.unlabeled)}"
 
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
-        output, restored = score_with(model, batch, self.corrupt(model.tokenizer, batch))
+        output, masked_log_probs = score_with(model, batch, self.corrupt(model.tokenizer, batch))
         width = max(len(record.answers) for record in batch.records)
-        language = torch.stack([-own.sum() / max(len(own), 1) for own in restored]).sum() / _UNLABELED_A_ROW
+        language = torch.stack([-own.sum() / max(len(own), 1) for own in masked_log_probs]).sum() / _UNLABELED_A_ROW
         labels = self.labels.of_scores(output.scores[: len(batch), :width], batch)
         return (1 - self.alpha) * labels + self.alpha * language, len(batch)
 
     def corrupt(self, tokenizer: TokenizerAdapter, batch: Batch) -> list[Corrupted]:
+        """For each of the batch's rows, a few unlabeled rows with random tokens masked."""
         generators = map(batch.generator, batch.records)
         return [
             _corrupted(tokenizer, generator.choice(self.unlabeled), generator)
@@ -43,20 +44,20 @@ class WithLanguageModelling(Objective):
 
 
 def _corrupted(tokenizer: TokenizerAdapter, record: Record, generator: Random) -> Corrupted:
-    """The blank stays a mask, and nothing is predicted for it."""
+    """BERT's masking of one row. The blank stays a mask, and nothing is predicted for it."""
     mask = tokenizer.get_command("MASK").id
     ids = [*record.before, mask, *record.after]
     positions = maskable(tokenizer, ids)
     originals = {at: ids[at] for at in generator.sample(positions, round(_PREDICTED * len(positions) + 0.49))}
     for position in originals:
-        fate = generator.random()
-        if fate < _MASKED + _SWAPPED:
-            ids[position] = mask if fate < _MASKED else generator.randrange(tokenizer.vocabulary.size)
+        draw = generator.random()
+        if draw < _MASKED + _SWAPPED:
+            ids[position] = mask if draw < _MASKED else generator.randrange(tokenizer.vocabulary.size)
     return Corrupted(ids, originals)
 
 
 class Distillation(Objective):
-    """The divergence of the model from the soft labels, both at a temperature, times its square."""
+    """Knowledge distillation (Hinton et al., 2015): KL(soft labels || model) at a temperature, times its square."""
 
     def __init__(self, temperature: float) -> None:
         super().__init__()
@@ -66,7 +67,7 @@ class Distillation(Objective):
         return f"temperature={self.temperature}"
 
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
-        logs = (batch.label_scores(model(batch).scores) / self.temperature).log_softmax(-1)
-        targets = batch.targets(logs.device)
-        divergence = torch.xlogy(targets, targets) - targets * logs.masked_fill(targets == 0, 0)
+        log_probs = (batch.label_scores(model(batch).scores) / self.temperature).log_softmax(-1)
+        targets = batch.targets(log_probs.device)
+        divergence = torch.xlogy(targets, targets) - targets * log_probs.masked_fill(targets == 0, 0)
         return self.temperature**2 * divergence.sum(), len(batch)

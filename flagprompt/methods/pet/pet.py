@@ -1,4 +1,4 @@
-"""PET (Schick and Schütze, 2021): a model for each pattern labels unlabeled text, and a classifier learns that."""
+"""PET (Schick and Schütze, 2021): a teacher for each pattern soft-labels unlabeled text, for one student."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.methods.job import Job
 from flagprompt.methods.masking import require_masked
 from flagprompt.methods.pet.losses import Distillation
-from flagprompt.methods.pet.teachers import Teachers, TeacherScores, merged
+from flagprompt.methods.pet.teachers import Teachers, TeacherScores, ensemble_scores
 from flagprompt.models import HeadModel, Model
 from flagprompt.options import DEFAULT_MODEL, TrainingOptions
 from flagprompt.parallel.ranks import Ranks
@@ -33,8 +33,8 @@ def fit(job: Job) -> Predictor:
     return distil(job, "pet", lambda teachers: teachers.generation(0))
 
 
-def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores]]) -> Predictor:
-    """Train the student on what the last generation of `teach` makes of the unlabeled rows."""
+def distil(job: Job, method: str, train_teachers: Callable[[Teachers], list[TeacherScores]]) -> Predictor:
+    """Train the teachers, and distil their ensemble's scores for the unlabeled rows into one student."""
     task, settings, model = job.task, job.settings, job.cloze_model()
     labelled = training_rows(task, job.train, is_rest_used=True)
     unlabeled = [replace(row, label=None) for row in [*(row for row in job.train if row.label is None), *job.unlabeled]]
@@ -43,7 +43,7 @@ def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores
     if settings.alpha:
         require_masked(model, "the language-model loss")
 
-    # All that can fail does so now, and not after the first models are trained.
+    # Check all that can fail now, before any teacher is trained.
     if job.options.drop_last:
         Schedule.plan(job.options, len(unlabeled), usual_lr=0)
     pvps = job.pvps(model)
@@ -59,30 +59,30 @@ def distil(job: Job, method: str, teach: Callable[[Teachers], list[TeacherScores
         if workspace.start is None:
             log.info("%s holds this run, finished", workspace.folder)
             return load_run(str(workspace.folder), job.options.for_scoring())
-        stages = workspace.folder and workspace.folder / "checkpoints" / "teachers"
-        own, in_format_1 = digest(recipe), digest(as_format_1(recipe))
-        if stages is not None:
-            own = in_format_1 if ranks.on_main((stages / in_format_1).exists) else own
-            ranks.on_main(lambda: _settle_earlier_teachers(stages, own, job.options))
+        teachers_dir = workspace.folder and workspace.folder / "checkpoints" / "teachers"
+        key, format_1_key = digest(recipe), digest(as_format_1(recipe))
+        if teachers_dir is not None:
+            key = format_1_key if ranks.on_main((teachers_dir / format_1_key).exists) else key
+            ranks.on_main(lambda: _check_or_discard_teachers(teachers_dir, key, job.options))
         repeated = [pvp for pvp in pvps for _ in range(settings.repetitions)]
-        lessons = teach(Teachers(job, labelled, unlabeled, repeated, stages and stages / own))
+        teachers = train_teachers(Teachers(job, labelled, unlabeled, repeated, teachers_dir and teachers_dir / key))
 
     log.info("distilling them into one model")
-    soft = softly_labelled(task, unlabeled, merged(lessons), settings.temperature)
-    earlier = EarlierStages(recipe, labelled, {"teacher_weights": [lesson.weight for lesson in lessons]})
+    soft = with_soft_labels(task, unlabeled, ensemble_scores(teachers), settings.temperature)
+    earlier = EarlierStages(recipe, labelled, {"teacher_weights": [teacher.weight for teacher in teachers]})
     predictor = trainer.train(student, soft, job.dev, collate_fn=strategy, earlier=earlier)
-    if stages is not None:
-        ranks.on_main(lambda: discard(stages))
+    if teachers_dir is not None:
+        ranks.on_main(lambda: discard(teachers_dir))
     return predictor
 
 
-def _settle_earlier_teachers(stages: Path, own: str, options: TrainingOptions) -> None:
-    """Those of a stopped job are used on `resume`, and deleted only on `overwrite`."""
-    recipes = {path.relative_to(stages).parts[0] for path in stages.rglob("*.safetensors")}
+def _check_or_discard_teachers(teachers_dir: Path, key: str, options: TrainingOptions) -> None:
+    """A stopped job's teachers are used on `resume` if their recipe has this `key`, and deleted only on `overwrite`."""
+    recipes = {path.relative_to(teachers_dir).parts[0] for path in teachers_dir.rglob("*.safetensors")}
     if options.overwrite:
         if not options.resume:
-            discard(stages)
-    elif recipes - {own}:
+            discard(teachers_dir)
+    elif recipes - {key}:
         raise FlagpromptError(
             f"{options.save_dir} holds a stopped run with other settings; "
             "use another folder, or replace it with --overwrite"
@@ -93,7 +93,8 @@ def _settle_earlier_teachers(stages: Path, own: str, options: TrainingOptions) -
         )
 
 
-def softly_labelled(task: Task, rows: Sequence[Example], scores: Array, temperature: float) -> list[Example]:
+def with_soft_labels(task: Task, rows: Sequence[Example], scores: Array, temperature: float) -> list[Example]:
+    """The rows, each labelled with the softmax of its `scores` ([rows, outcomes]) at the temperature."""
     result = []
     for row, shares in zip(rows, np.exp(log_softmax(scores / temperature)), strict=True):
         outcomes = task.outcomes_of(row)
@@ -101,9 +102,10 @@ def softly_labelled(task: Task, rows: Sequence[Example], scores: Array, temperat
     return result
 
 
-def _student(job: Job, unread: Model, pvp: PVP) -> tuple[Model, CollateStrategy]:
+def _student(job: Job, cloze: Model, pvp: PVP) -> tuple[Model, CollateStrategy]:
+    """The model to distil into: the untrained `cloze` behind the PVP, or a new classification head."""
     kind, limit = job.settings.student, job.prompt.max_length
-    if kind == "cloze" or (kind == "auto" and (job.task.is_choice or not unread.family.has_classifier)):
-        return unread, collate_strategy(job.task, unread.tokenizer, pvp, limit)
+    if kind == "cloze" or (kind == "auto" and (job.task.is_choice or not cloze.family.has_classifier)):
+        return cloze, collate_strategy(job.task, cloze.tokenizer, pvp, limit)
     model = HeadModel.from_pretrained(job.model or DEFAULT_MODEL, job.task)
     return model, head_strategy(job.task, model.tokenizer, limit)

@@ -1,4 +1,4 @@
-"""PET's ensemble. One model is in memory at a time, and all that is kept of it is its scores for the unlabeled rows."""
+"""PET's teachers: a fine-tuned model for each PVP. Only one is in memory at a time, and only its scores are kept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,18 +26,22 @@ _ABSENT = -1e9  # the score of an outcome that a row doesn't have
 
 @dataclass(frozen=True)
 class TeacherScores:
+    """One teacher's label scores for the unlabeled rows, and its weight in the ensemble."""
+
     scores: Array  # [unlabeled rows, outcomes]
     weight: float
 
 
-def merged(lessons: Sequence[TeacherScores]) -> Array:
-    """The weighted mean of the models' scores."""
-    weights = [lesson.weight for lesson in lessons]
-    return np.average([lesson.scores for lesson in lessons], axis=0, weights=weights if any(weights) else None)
+def ensemble_scores(teachers: Sequence[TeacherScores]) -> Array:
+    """The weighted mean of the teachers' scores, [unlabeled rows, outcomes]. If all weights are 0, the plain mean."""
+    weights = [teacher.weight for teacher in teachers]
+    return np.average([teacher.scores for teacher in teachers], axis=0, weights=weights if any(weights) else None)
 
 
 @dataclass
 class Teachers:
+    """Trains generations of teachers. With a `folder`, a stopped job goes on from the first unfinished one."""
+
     job: Job
     labelled: list[Example]
     unlabeled: list[Example]
@@ -47,26 +51,32 @@ class Teachers:
     def generation(
         self, number: int, extra_rows: Sequence[Sequence[Example]] = (), before: Sequence[TeacherScores] = ()
     ) -> list[TeacherScores]:
-        """Train a model for each PVP, on the labelled rows and its extra ones. It keeps its weight from `before`."""
-        lessons = []
-        for index in range(len(self.pvps)):
-            extra, weight = (extra_rows[index], before[index].weight) if before else ([], None)
-            lessons.append(self._remembered(f"generation-{number}-model-{index}", index, extra, weight))
-        return lessons
+        """Train a teacher for each PVP, and give each one's scores.
 
-    def _remembered(self, name: str, index: int, extra: Sequence[Example], weight: float | None) -> TeacherScores:
+        In iPET's later generations, each also learns from its own `extra_rows`, and keeps its weight from `before`.
+        """
+        results: list[TeacherScores] = []
+        weights = {index: each.weight for index, each in enumerate(before)}
+        for index, pvp in enumerate(self.pvps):
+            # The weight is the untrained pattern's, so it is measured only for a PVP's first model.
+            first, extra = self.pvps.index(pvp), extra_rows[index] if before else []
+            results.append(self._load_or_train(f"generation-{number}-model-{index}", index, extra, weights.get(first)))
+            weights[first] = results[-1].weight
+        return results
+
+    def _load_or_train(self, name: str, index: int, extra: Sequence[Example], weight: float | None) -> TeacherScores:
         ranks, file = Ranks.join(self.job.options), self.folder and self.folder / f"{name}.safetensors"
         if file is None or not ranks.on_main(file.exists):
             log.info("%s, with the pattern %r", name.replace("-", " "), self.pvps[index].pattern)
-            lesson = self._teach(name, index, extra, weight)
+            result = self._train(name, index, extra, weight)
             release()
             if file is None:
-                return lesson
-            ranks.on_main(lambda: _keep(lesson, file))
+                return result
+            ranks.on_main(lambda: _store(result, file))
         stored = ranks.on_main(lambda: load_file(file))
         return TeacherScores(stored["scores"], float(stored["weight"]))
 
-    def _teach(self, name: str, index: int, extra: Sequence[Example], weight: float | None) -> TeacherScores:
+    def _train(self, name: str, index: int, extra: Sequence[Example], weight: float | None) -> TeacherScores:
         job, pvp, model = self.job, self.pvps[index], self.job.cloze_model()
         strategy = collate_strategy(job.task, model.tokenizer, pvp, job.prompt.max_length)
         weight = self._weight(model, strategy) if weight is None else weight
@@ -97,7 +107,7 @@ class Teachers:
             return 1.0
         frozen = TorchScorer(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)
         accuracy = float(np.mean([guess.label in row.right_labels for row, guess in frozen.stream(self.labelled)]))
-        model.hold(None, model.hardware, is_whole=True)  # it may be rounded, or a shard
+        model.hold(None, model.hardware, is_whole=True)  # scoring may have rounded or sharded the weights
         release()
         return accuracy
 
@@ -117,11 +127,11 @@ class Teachers:
 
 
 def _seed_of(repetition: int, seed: int) -> int:
-    """The first model is finetune's. The others' seeds are hashed, since `seed + 1` would be the next job's."""
+    """The first repetition has the job's seed. The others' are hashed, since `seed + 1` is often another job's."""
     return int(np.random.SeedSequence(seed, spawn_key=[repetition]).generate_state(1)[0]) if repetition else seed
 
 
-def _keep(lesson: TeacherScores, file: Path) -> None:
+def _store(result: TeacherScores, file: Path) -> None:
     with atomic(file) as partial:
-        save_file({"scores": lesson.scores, "weight": np.array(lesson.weight)}, partial)
-    discard(file.with_suffix(""))  # the model's own run
+        save_file({"scores": result.scores, "weight": np.array(result.weight)}, partial)
+    discard(file.with_suffix(""))  # the teacher's own run folder
