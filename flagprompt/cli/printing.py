@@ -20,19 +20,21 @@ _COMMONEST_CONFUSIONS = 10
 
 
 def label_counts(task: Task, examples: Sequence[Example]) -> str:
+    """A line that says how many rows each label has."""
     counts = Counter(label for example in examples for label in example.right_labels)
     title = "labels, several to a row" if task.is_multi_label else "labels"
     return printable(f"{title}: " + listing(f"{as_text(label)} {counts[label]}" for label in task.labels))
 
 
 def label_text(label: object, probability: float | None) -> str:
-    """A prediction, for people."""
+    """A predicted label with its probability, such as `billing (0.93)`."""
     if label is None:
         return "nothing, for lack of text"
     return as_text(label) + ("" if probability is None else f" ({probability:.2f})")
 
 
 def print_training(training: TrainingRecord) -> None:
+    """Print what auto chose and its estimate, and any dev metrics."""
     for choice in training.get("chose", []):
         print(f"chose {choice['model']}" + (f" with the pattern {choice['pattern']!r}" if choice["pattern"] else ""))
         for title, share in choice["shares"].items():
@@ -51,6 +53,7 @@ def print_training(training: TrainingRecord) -> None:
 
 
 def print_analysis(task: Task, analysis: Analysis) -> None:
+    """Print what `evaluate` shows under the metrics."""
     if analysis.calibration_error is not None:
         print(f"calibration error: {analysis.calibration_error:.4f}")
     for flag, found in analysis.doubts.items():
@@ -73,6 +76,7 @@ def print_analysis(task: Task, analysis: Analysis) -> None:
 
 
 def _print_confusion(names: Sequence[str], confusion: Sequence[Sequence[int]]) -> None:
+    """Print the matrix, or for many labels, only the commonest confusions."""
     if len(names) <= _MOST_LABELS_IN_A_MATRIX:
         numbers = [str(number) for number in range(1, len(names) + 1)]
         lines = [

@@ -1,4 +1,4 @@
-"""An experiment file. The attributes of these classes are its keys."""
+"""The schema of an experiment file. The attributes of these classes are its keys."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +20,7 @@ _OPTIONS = {name for group in _GROUPS for name in group.names()} - _SET_BY_THE_G
 
 
 class TaskEntry(Struct, kw_only=True, forbid_unknown_fields=True):
-    """Paths start from the experiment file's folder. They may hold environment variables, and `{seed}`."""
+    """One of `[[tasks]]`. Paths are relative to the experiment file, and may hold $VARIABLES and `{seed}`."""
 
     task: str
     evaluation: str
@@ -35,12 +35,16 @@ class TaskEntry(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class MethodEntry(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A method with options of its own. `name` is what the reports call it."""
+
     method: str
     name: str | None = None
     options: dict[str, Any] = {}
 
 
 class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A whole experiment file. docs/experiments.md describes each key."""
+
     tasks: Annotated[list[TaskEntry], Meta(min_length=1)]
     methods: Annotated[list[str | MethodEntry], Meta(min_length=1)]
     models: list[str] = []
@@ -81,7 +85,7 @@ class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def load_experiment(source: str | Path | Mapping[str, Any]) -> tuple[Experiment, Path]:
-    """From a file, or from what one would hold; and the folder that its paths start from."""
+    """The experiment in a file or a mapping, and the folder that its paths are relative to."""
     with located("the experiment" if isinstance(source, Mapping) else source):
         try:
             if isinstance(source, Mapping):

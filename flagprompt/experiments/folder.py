@@ -23,6 +23,8 @@ _RECORD = ".flagprompt-reports"
 
 @dataclass(frozen=True)
 class ExperimentFolder:
+    """The output folder. `inputs` are the experiment's own files, which are never replaced."""
+
     path: Path
     overwrite: bool
     inputs: Sequence[Path]
@@ -50,7 +52,7 @@ class ExperimentFolder:
             )
 
     def open(self) -> None:
-        """Make the folder this experiment's. The caller holds its lock."""
+        """Clear what a killed job left, and mark the folder as an experiment's. The caller holds its lock."""
         for name in ("cells", "runs"):
             sweep(self.path / name)
         if not (self.path / _RECORD).exists():
@@ -72,7 +74,7 @@ class ExperimentFolder:
             partial.write_text(json.dumps(content), encoding="utf-8")
 
     def write_reports(self, contents: Mapping[str, bytes]) -> None:
-        """Any other report that an earlier call wrote is out of date, and is deleted."""
+        """Write the reports, by name. Any other report that an earlier call wrote is out of date, and is deleted."""
         self._record(contents.values())  # first, so that a kill leaves no report unknown
         for name in _REPORTS:
             if name in contents:
@@ -109,7 +111,7 @@ class ExperimentFolder:
         return []
 
     def _keep_aside(self) -> None:
-        """With no record, an experiment's reports may have been edited, so they are copied before any is replaced."""
+        """Back up the reports of a folder that has no record of their hashes, since they may have been edited."""
         reports = {name: (self.path / name).read_bytes() for name in _REPORTS if (self.path / name).is_file()}
         copies = self.path / f"earlier-reports-{_hash(b''.join(reports.values()))[:8]}"
         if not copies.exists():

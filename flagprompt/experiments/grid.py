@@ -10,7 +10,7 @@ from typing import Any
 
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.experiments.definition import Experiment, MethodEntry, TaskEntry
-from flagprompt.experiments.identities import autos_models, code_of, hardware_of, own_code, weights_of
+from flagprompt.experiments.identities import default_auto_models, hardware_of, method_hash, own_code, weights_of
 from flagprompt.experiments.splits import Splits, TaskData
 from flagprompt.experiments.uses import Uses, check_all_used, for_auto, uses_of
 from flagprompt.methods import Method
@@ -24,6 +24,8 @@ from flagprompt.utils.reporting import log
 
 @dataclass(frozen=True)
 class Cell:
+    """One fit and one evaluation."""
+
     names: dict[str, Any]  # its task, model, method, pattern, shots and seed, as the reports have them
     key: str  # changes with anything that could change the result, and is new each time if that can't be known
     model: str | None
@@ -31,7 +33,7 @@ class Cell:
     splits: Splits
     options: dict[str, Any]
     uses: Uses
-    keyed_models: list[str]  # a user's method may load others
+    keyed_models: list[str]  # the models that the key covers; a user's method may load others
 
     def groups(self, **more: Any) -> dict[str, Any]:
         """The options, as `fit` takes them."""
@@ -40,7 +42,7 @@ class Cell:
 
 
 class Grid:
-    """Making one reads every file and checks every option, before anything is trained."""
+    """An experiment's cells. Building it reads every file and checks every option, before anything is trained."""
 
     def __init__(self, experiment: Experiment, folder: Path, own_methods: Mapping[str, Method]) -> None:
         self._experiment, self._folder, self._own_methods = experiment, folder, own_methods
@@ -78,7 +80,7 @@ class Grid:
             yield from (cell for _, cell in sorted(cells, key=lambda pair: pair[0]))
 
     def _samples(self, entry: TaskEntry, data: TaskData, uses: Uses) -> list[tuple[int | None, int]]:
-        """Shots and seeds. No shots stands for the whole file, and 0 for no rows."""
+        """The (shots, seed) pairs to run. None shots stands for the whole file, and 0 for no rows."""
         seeds = self._experiment.seeds
         if not uses.train:
             return [(0, seed) for seed in (seeds if data.differs_by_seed_untrained(uses.unlabeled) else seeds[:1])]
@@ -130,20 +132,21 @@ class Grid:
         named = [model or DEFAULT_MODEL] if model or method != "auto" else []
         named += options.get("embedding_model") or []
         key = self._key(entry.method, named, options, splits)
-        cell = Cell(names, key, model, method, splits, options, uses, named or autos_models())
+        cell = Cell(names, key, model, method, splits, options, uses, named or default_auto_models())
         groups = cell.groups()  # raises if an option is out of range
         if isinstance(method, str):
             check_data_options(groups["options"], splits.task, splits.dev is not None)
         return cell
 
     def _key(self, method: str, models: list[str], options: dict[str, Any], splits: Splits) -> str:
+        """A cache key: the hash of all that decides a cell's result, or a random one if some of that can't be known."""
         training = TrainingOptions.picked(options)
         config = Config.load(training.deepspeed_config).values
         needed = [self._code_of(method), hardware_of(training), *map(self._weights_of, models)]
         if None in needed:
             return secrets.token_hex(8)
-        # One of auto's own that can't be found can't be used either.
-        optional = [] if models else [*map(self._weights_of, autos_models())]
+        # If one of auto's default models can't be found, the cell can't have used it, so None is a valid value here.
+        optional = [] if models else [*map(self._weights_of, default_auto_models())]
         rows = [
             [(dict(row.fields), row.label, row.choices, row.group) for row in each or []]
             for each in (splits.train, splits.dev, splits.unlabeled, splits.evaluation)
@@ -154,7 +157,7 @@ class Grid:
         return digest([own_code(), needed, optional, splits.task, settled, rows])
 
     def _method_code(self, name: str) -> str | None:
-        code = code_of(self._own_methods[name]) if name in self._own_methods else name
+        code = method_hash(self._own_methods[name]) if name in self._own_methods else name
         if code is None:
             log.info("the method %s holds something that can't be compared, so its cells run every time", name)
         return code

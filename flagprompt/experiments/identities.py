@@ -1,4 +1,4 @@
-"""Hashes of what decides a cell's result, beside its rows and options. None stands for what can't be known."""
+"""The parts of a cell's cache key beside its rows and options. None stands for what can't be known."""
 
 import inspect
 import platform
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-import flagprompt
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods import Method
 from flagprompt.methods.auto import candidates
@@ -28,16 +27,16 @@ _LIBRARIES = "deepspeed numpy peft py3langid scikit-learn scipy sentencepiece to
 
 @cache
 def own_code() -> str:
-    """Of this package, less its commands and reports, and of the Python and the libraries under it."""
-    root = Path(flagprompt.__file__).parent
+    """A hash of this package's code, less its commands and reports, and of Python's and the libraries' versions."""
+    root = Path(__file__).parents[1]
     files = sorted(
         path for path in root.rglob("*.py") if path.parent.name != "cli" and path.stem not in ("reports", "plots")
     )
     return digest([platform.python_version(), [*map(_version, _LIBRARIES.split())], [*map(fingerprint, files)]])
 
 
-def code_of(method: Method) -> str | None:
-    """A user's method with all that it names, and its file, whose other lines may change how the libraries work."""
+def method_hash(method: Method) -> str | None:
+    """A hash of a user's method, all that it refers to, and its file, whose other lines may patch libraries."""
     function: Any = method.func if isinstance(method, partial) else method
     source = None
     with suppress(OSError, TypeError):  # code typed into a prompt has no file
@@ -46,7 +45,7 @@ def code_of(method: Method) -> str | None:
 
 
 def weights_of(name: str) -> str | None:
-    """The hub's revision, with no download of weights, or a folder's fingerprint."""
+    """A model's revision on the hub, found with no download of weights, or a hash of its folder."""
     try:
         source = fetch(name, weights=False)
         return source.revision or fingerprint(source.folder)
@@ -54,8 +53,8 @@ def weights_of(name: str) -> str | None:
         return None
 
 
-def autos_models() -> list[str]:
-    """Those among which auto picks when none is named."""
+def default_auto_models() -> list[str]:
+    """The models among which auto picks when none is named."""
     return [candidates.LANGUAGE_MODEL, candidates.ENCODER, candidates.SMALL_ENCODER, candidates.MULTILINGUAL_ENCODER]
 
 

@@ -55,12 +55,13 @@ def _learning_curve(axes: Any, series: list[Result]) -> Any:
 
 
 def _by_pattern(axes: Any, series: list[Result]) -> Any:
-    """A method at its most rows."""
+    """Plot a method's result for each pattern, at its largest training set."""
     last = _by_shots(series)[-1]
     return axes.scatter([result["pattern"] or "none" for result in last], list(map(_value, last)), alpha=0.7)
 
 
 def _series(results: list[Result]) -> dict[str, list[Result]]:
+    """The results for each line of a plot, by its label in the legend."""
     models = {result["model"] for result in results}
     are_told_apart = len({Path(model).name for model in models}) == len(models)
     return {
@@ -70,7 +71,7 @@ def _series(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def _by_shots(series: list[Result]) -> list[list[Result]]:
-    """Not by their numbers of rows, which differ between folds."""
+    """The results grouped by shots, fewest first. Row counts would not do, since they differ between folds."""
     return sorted(grouped(series, "shots").values(), key=_rows)
 
 

@@ -19,7 +19,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|$~@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|\.(?=\
 
 
 def tables(results: Sequence[Result]) -> dict[str, bytes]:
-    """Each file's content, by its name."""
+    """The content of the CSV, JSON and Markdown reports, by file name."""
     flat = [_flattened(result) for result in results]
     columns = list(dict.fromkeys(name for row in flat for name in row))
     separated = io.StringIO(newline="")
@@ -32,6 +32,7 @@ def tables(results: Sequence[Result]) -> dict[str, bytes]:
 
 
 def grouped(results: Iterable[Result], *names: str) -> dict[tuple[Any, ...], list[Result]]:
+    """The results, grouped by their values for these keys."""
     groups = defaultdict(list)
     for result in results:
         groups[tuple(result[name] for name in names)].append(result)
@@ -39,7 +40,7 @@ def grouped(results: Iterable[Result], *names: str) -> dict[tuple[Any, ...], lis
 
 
 def markdown(results: Sequence[Result]) -> str:
-    """Percentages: the mean and the sample's standard deviation, over the seeds and patterns."""
+    """A table of percentages: the mean and the sample standard deviation, over the seeds and patterns."""
     rows = [["Task", "Model", "Method", "Shots", "Metric", "Mean ± deviation", "Majority", "Runs"], ["---"] * 8]
     for (task, model, method, shots), group in grouped(results, "task", "model", "method", "shots").items():
         done = [result for result in group if result["status"] == "done"]
@@ -71,6 +72,7 @@ def _spread(values: Sequence[float]) -> str:
 
 
 def _literal(text: str) -> str:
+    """The text with Markdown's markup escaped."""
     return _MARKUP.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 

@@ -53,21 +53,29 @@ def run_experiment(
     Raises:
         FlagpromptError: A file or a setting is at fault, or something in `out` would be lost. A failed cell raises
             nothing.
+
+    Example:
+        >>> from flagprompt import run_experiment
+        >>> files = {"train": "examples/tickets/train.csv", "evaluation": "examples/tickets/test.csv"}
+        >>> tasks = [{"task": "examples/tickets/task.toml", **files}]
+        >>> results = run_experiment({"tasks": tasks, "methods": ["auto"], "shots": [2, 4]}, "results")
+        >>> [(result["shots"], result["status"]) for result in results]
+        [(2, 'done'), (4, 'done')]
     """
     experiment, base = load_experiment(source)
     grid = Grid(experiment, base, methods or {})
     inputs = {*grid.inputs, *([] if isinstance(source, Mapping) else [Path(source)])}
     folder = ExperimentFolder(Path(out), overwrite, list(inputs))
 
-    def known() -> list[Result]:
-        results = _known(grid.cells, folder, keep_weights)
+    def stored_results() -> list[Result]:
+        results = _stored_results(grid.cells, folder, keep_weights)
         folder.check(results)
         return results
 
     if dry_run:
-        return known()
+        return stored_results()
     ranks = Ranks.join(ScoringOptions.picked(experiment.options))
-    results = ranks.on_main(known)
+    results = ranks.on_main(stored_results)
     with ranks.main_holds(lambda: locked(folder.path)):
         ranks.on_main(folder.open)
         try:
@@ -82,7 +90,7 @@ def run_experiment(
     return results
 
 
-def _known(cells: list[Cell], folder: ExperimentFolder, needs_weights: bool) -> list[Result]:
+def _stored_results(cells: list[Cell], folder: ExperimentFolder, needs_weights: bool) -> list[Result]:
     """Each cell's stored result, or a note that it is still to run."""
     weights_now, results = cache(weights_of), []
     for cell in cells:
@@ -93,11 +101,12 @@ def _known(cells: list[Cell], folder: ExperimentFolder, needs_weights: bool) -> 
             and all(weights is not None and weights == weights_now(name) for name, weights in others.items())
             and (not needs_weights or (folder.run(cell.key) / MANIFEST).exists())
         )
-        results.append(stored | cell.names if is_valid else _described(cell, status="to run"))
+        results.append(stored | cell.names if is_valid else _result(cell, status="to run"))
     return results
 
 
 def _run(cell: Cell, folder: ExperimentFolder, ranks: Ranks, keep_weights: bool, tensorboard: bool) -> Result:
+    """Fit and evaluate one cell, and store its result. A failure is returned as a result, and is not stored."""
     run, splits, start = folder.run(cell.key), cell.splits, time.perf_counter()
     keep_weights = keep_weights or ranks.on_main((run / MANIFEST).exists)  # as an earlier call was told to
     more: dict[str, Any] = {}
@@ -106,13 +115,13 @@ def _run(cell: Cell, folder: ExperimentFolder, ranks: Ranks, keep_weights: bool,
     if tensorboard and "tensorboard" in cell.uses.takes:
         more["tensorboard"] = folder.path / "tensorboard" / re.sub(r"[^\w.+-]+", "-", f"{_title(cell)} {cell.key[:6]}")
     if cell.method == "zero-shot" and not cell.uses.train:
-        more["seed"] = None  # it has drawn the rows, and is of no more use
+        more["seed"] = None  # the seed has chosen the files, and zero-shot would refuse it
     try:
         given: dict[str, Any] = cell.groups(**more) | {"dev": splits.dev, "unlabeled": splits.unlabeled}
         predictor = fit(splits.task, splits.train, method=cell.method, model=cell.model, **given)
         others = {part.model.source.name for part in predictor.parts}.difference(cell.keyed_models)
         labelled = [row for row in splits.train if row.label is not None]
-        result = _described(
+        result = _result(
             cell,
             status="done",
             metrics=predictor.evaluate(splits.evaluation).metrics,
@@ -124,7 +133,7 @@ def _run(cell: Cell, folder: ExperimentFolder, ranks: Ranks, keep_weights: bool,
             raise  # the other ranks may be waiting in mid-pass
         cause = str(error) if isinstance(error, FlagpromptError) else f"{type(error).__name__}: {first_line(error)}"
         log.warning("%s failed: %s", _title(cell), cause)
-        return _described(cell, status="failed", error=cause)
+        return _result(cell, status="failed", error=cause)
     else:
         del predictor
         ranks.on_main(lambda: _store(result, others, folder, keep_weights))
@@ -139,7 +148,8 @@ def _store(result: Result, other_models: set[str], folder: ExperimentFolder, kee
         discard(folder.run(result["key"]))
 
 
-def _described(cell: Cell, **outcome: Any) -> Result:
+def _result(cell: Cell, **outcome: Any) -> Result:
+    """A cell's row of the reports, with the `outcome` so far."""
     sizes = {"training_rows": len(cell.splits.train), "evaluation_rows": len(cell.splits.evaluation)}
     empty: Result = {"metrics": {}, "training_metrics": {}, "seconds": None, "error": None}
     return cell.names | sizes | empty | {"majority": cell.splits.majority, "key": cell.key} | outcome

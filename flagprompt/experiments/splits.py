@@ -25,6 +25,8 @@ from flagprompt.utils.reporting import counted, log
 
 @dataclass(frozen=True)
 class Splits:
+    """The rows of one cell."""
+
     task: Task
     train: list[Example]
     dev: list[Example] | None
@@ -51,6 +53,8 @@ class _Sources(NamedTuple):
 
 
 class TaskData:
+    """Reads a task's files, each only once, and draws the splits for each seed and number of shots."""
+
     def __init__(self, experiment: Experiment, entry: TaskEntry, folder: Path) -> None:
         self._experiment, self._entry, self._folder = experiment, entry, folder
         self._files = FileOptions.picked(experiment.options | entry.options)
@@ -71,7 +75,7 @@ class TaskData:
         return [path for seed in self._experiment.seeds for path in self._sources(seed) if isinstance(path, Path)]
 
     def splits(self, shots: int | None, seed: int) -> Splits:
-        """No shots stands for the whole training file, and 0 for none of it."""
+        """The splits at one seed. None shots stands for the whole training file, and 0 for none of it."""
         experiment, sources = self._experiment, self._sources(seed)
         if shots == 0:
             for path in filter(None, (sources.train, sources.dev)):
@@ -98,7 +102,7 @@ class TaskData:
             return _without(self._read(sources.task, path, role), evaluation, path, "evaluated on") if path else []
 
         train, dev = rest(sources.train, "train"), rest(sources.dev, "train")
-        # Where the dev file holds all of the training file, it is dev that gives way, once the shots are drawn.
+        # Dev rows are taken out of training, unless that leaves none. Then `splits` takes the shots out of dev instead.
         if dev and _apart(train, dev):
             train = _without(train, dev, sources.train, "dev rows")
         task = _without_demonstrations_of(self._load_task(sources.task), [*evaluation, *dev])
@@ -156,6 +160,7 @@ def _group_marks(row: Example) -> set[tuple[str, int]]:
 
 
 def _without(rows: Sequence[Example], held_out: Sequence[Example], path: Path | None, use: str) -> list[Example]:
+    """`_apart`, with a warning that counts the rows left out. `use` says what the held-out rows are for."""
     kept = _apart(rows, held_out)
     if rows and not kept:
         raise FlagpromptError(f"{path} has only rows that are {use}, and nothing may be learnt or picked on those")
@@ -165,7 +170,7 @@ def _without(rows: Sequence[Example], held_out: Sequence[Example], path: Path | 
 
 
 def _without_demonstrations_of(task: Task, rows: Sequence[Example]) -> Task:
-    """A task file may hold solved rows of its own."""
+    """The task, less any of its own demonstrations that are among these held-out rows."""
     if not any(pvp.demonstrations for pvp in task.pvps):
         return task
     inputs = {replace(row, choices=()).folded_digest() for row in rows}
@@ -179,7 +184,7 @@ def _without_demonstrations_of(task: Task, rows: Sequence[Example]) -> Task:
 
 
 def _whole_groups(rows: list[Example], most: int | None) -> list[Example]:
-    """A fixed sample of about `most` rows, in which those that a metric judges together stay together."""
+    """A fixed sample of about `most` rows. Rows that a metric scores as a group stay together."""
     if most is None or len(rows) <= most:
         return rows
     keys = [row.group or index // 2 for index, row in enumerate(rows)]  # AX-g's pairs are neighbours

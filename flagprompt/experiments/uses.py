@@ -28,16 +28,17 @@ _NEEDS = {
 
 
 class Uses(NamedTuple):
-    """What one method makes of one task's settings."""
+    """Which of an experiment's settings one method uses on one task."""
 
     options: dict[str, Any]  # those of the shared ones that it can use, and all of its own
     takes: frozenset[str]  # every option and key of the experiment that it has a use for here
-    patterns: str
-    train: bool
-    unlabeled: bool
+    patterns: str  # as in `Traits`
+    train: bool  # whether it reads the train file
+    unlabeled: bool  # whether it reads the unlabeled file
 
 
 def uses_of(experiment: Experiment, entry: TaskEntry, task: Task, method: MethodEntry, is_own: bool) -> Uses:
+    """Work out what the method uses here. `is_own` says that it is a user's function, which may use anything."""
     traits = _OWN_METHOD if is_own else traits_of(method.method)
     draws_dev = experiment.dev_from_train and entry.dev is None and bool(experiment.shots_of(entry))
     takes = traits.options if is_own or draws_dev or entry.dev is not None else traits.options - _ABOUT_DEV
@@ -70,7 +71,7 @@ def uses_of(experiment: Experiment, entry: TaskEntry, task: Task, method: Method
 
 
 def for_auto(uses: Uses, task: Task, model: str | None) -> Uses:
-    """What auto has a use for also depends on its models."""
+    """Narrow `uses` for auto, whose use of calibration and of unlabeled rows depends on its models."""
     auto = AutoOptions.picked(uses.options)
     has_words = task.has_classes and not auto.fast and bool(model or not auto.embedding_model)
     idle = set() if has_words else {"calibrate"}
@@ -80,6 +81,7 @@ def for_auto(uses: Uses, task: Task, model: str | None) -> Uses:
 
 
 def check_all_used(owner: Experiment | TaskEntry, uses: Iterable[Uses]) -> None:
+    """Raise if the experiment or the task has a setting that none of its cells uses."""
     used = FileOptions.names().union(*(each.takes for each in uses))
     for name in [*(name for name in _NEEDS if getattr(owner, name, None)), *owner.options]:
         if name not in used:

@@ -1,4 +1,4 @@
-"""What a person can act on in an evaluation: which labels go wrong, for which others, and in which rows."""
+"""Error analysis: each label's figures, the confusion matrix, confident mistakes and the calibration error."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _MOST_LABELS_IN_A_MATRIX, _MOST_DRAWN_LABELS, _MOST_NUMBERED_LABELS = 2000, 200,
 
 @dataclass(frozen=True)
 class Analysis:
+    """What `evaluate` reports beside the task's metrics. The attributes are keys of its JSON."""
+
     classes: list[dict[str, Any]]  # each label's rows, precision, recall and F1
     confusion: list[list[int]] | None  # [true label, predicted label], for a single-label task
     mistakes: list[dict[str, Any]]  # the most confident first
@@ -28,7 +30,7 @@ class Analysis:
 
 
 def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction], mistakes: int = 10) -> Analysis:
-    """`examples` all have a label. One with no prediction is a miss, and is in no column of the confusion matrix."""
+    """Analyse the predictions for labelled examples. A row with no prediction is a miss, outside the matrix."""
     if task.is_regression:
         return Analysis([], None, [], None, {})
     pairs = list(zip(examples, predictions, strict=True))
@@ -41,7 +43,7 @@ def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Predi
     has_matrix = task.is_single_label and len(task.labels) <= _MOST_LABELS_IN_A_MATRIX
     return Analysis(
         classes=[] if task.is_choice else _classes(task, pairs),
-        confusion=[[cells[true, guess] for guess in task.labels] for true in task.labels] if has_matrix else None,
+        confusion=[[cells[true, label] for label in task.labels] for true in task.labels] if has_matrix else None,
         mistakes=[_mistake(*pair) for pair in wrong[:mistakes]],
         calibration_error=calibration_error(confidences[is_rated], is_right[is_rated]) if is_rated.any() else None,
         doubts={
@@ -52,7 +54,7 @@ def analyse(task: Task, examples: Sequence[Example], predictions: Sequence[Predi
 
 
 def calibration_error(confidences: Any, is_right: Any) -> float:
-    """The mean gap between confidence and accuracy, over ten bins of equal width."""
+    """Expected calibration error: the mean gap between confidence and accuracy, over ten bins of equal width."""
     bins = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
     return float(np.abs(np.bincount(bins, weights=confidences - is_right)).sum() / len(bins))
 
@@ -67,15 +69,15 @@ def _is_right(task: Task, example: Example, prediction: Prediction) -> bool:
 
 def _classes(task: Task, pairs: Sequence[tuple[Example, Prediction]]) -> list[dict[str, Any]]:
     true = Counter(label for example, _ in pairs for label in example.right_labels)
-    guessed = Counter(label for _, prediction in pairs for label in prediction.labels)
+    predicted = Counter(label for _, prediction in pairs for label in prediction.labels)
     both = Counter(label for example, prediction in pairs for label in {*prediction.labels} & {*example.right_labels})
     return [
         {
             "label": label,
             "rows": true[label],
-            "precision": both[label] / guessed[label] if guessed[label] else None,
+            "precision": both[label] / predicted[label] if predicted[label] else None,
             "recall": both[label] / true[label] if true[label] else None,
-            "f1": 2 * both[label] / (true[label] + guessed[label]) if true[label] + guessed[label] else None,
+            "f1": 2 * both[label] / (true[label] + predicted[label]) if true[label] + predicted[label] else None,
         }
         for label in task.labels
     ]
@@ -92,6 +94,7 @@ def _mistake(example: Example, prediction: Prediction) -> dict[str, Any]:
 
 
 def check_picture(task: Task, path: Path) -> None:
+    """Raise if the task's confusion matrix can't be drawn at this path."""
     if path.suffix.lower() not in _PICTURES:
         raise FlagpromptError(f"{path}: {unknown('picture type', path.suffix, _PICTURES)}")
     if not task.is_single_label or len(task.labels) > _MOST_DRAWN_LABELS:
@@ -102,7 +105,7 @@ def check_picture(task: Task, path: Path) -> None:
 
 
 def draw_confusion(task: Task, confusion: Sequence[Sequence[int]], path: Path) -> None:
-    """Each cell is shaded by its share of its true label's rows."""
+    """Draw the confusion matrix. Each cell is shaded by its share of its true label's rows."""
     check_picture(task, path)
     counts, names = np.array(confusion), [as_text(label) for label in task.labels]
     shares, side = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), 4 + 0.25 * len(names)

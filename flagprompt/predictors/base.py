@@ -23,19 +23,23 @@ from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, labelled_row
 from flagprompt.utils.reporting import counted, log, progress
 
 Array = NDArray[Any]
-Advance = Callable[[int], None]  # is told of each row's pass through a model
+Advance = Callable[[int], None]  # advances a progress bar by a number of rows
 # An example, a mapping of the task's fields, their texts in order, or the text of a task with one field.
 Input = Example | Mapping[str, str] | Sequence[str] | str
 
 
 class Scored(NamedTuple):
+    """One row's label scores."""
+
     scores: Array  # [labels], before the softmax, or in a multi-label task the sigmoid
-    cut: bool
-    fit: float | None = None
+    cut: bool  # whether the row was truncated
+    fit: float | None = None  # the p-value of being in distribution, if the predictor has one
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A predictor's results on some rows. `examples` counts the labelled ones, over which the metrics are taken."""
+
     examples: int
     metrics: dict[str, float]
     loss: float
@@ -46,28 +50,63 @@ class Evaluation:
 
 @dataclass(kw_only=True)
 class Predictor(ABC):
+    """A classifier that is ready to use. `fit`, `load_run`, `zero_shot` and `from_labels` each return one.
+
+    A row's prediction depends only on the predictor and that row.
+
+    Attributes:
+        task: The task, with its fields and labels.
+        options: The device, precision and batch size to score with.
+        doubt: The thresholds below which a prediction is flagged "not sure" or "fits none".
+        training: How it was trained, or None if it wasn't.
+        trained_rows: Hashes of the training rows' texts, by which `evaluate` notices an overlap.
+
+    Example:
+        >>> from flagprompt import zero_shot
+        >>> predictor = zero_shot("examples/tickets/task.toml")
+        >>> [prediction] = predictor.predict(["I was charged twice."])
+        >>> list(prediction.probabilities)
+        ['billing', 'delivery', 'bug', 'praise']
+        >>> list(predictor.evaluate(predictor.task.read("examples/tickets/test.csv")).metrics)
+        ['accuracy', 'macro_f1']
+    """
+
     task: Task
     options: ScoringOptions = field(default_factory=ScoringOptions)
     doubt: DoubtOptions = field(default_factory=DoubtOptions)
     training: TrainingRecord | None = field(default=None, repr=False)
-    trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # their folded digests
+    trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # each one's `folded_digest`
 
     @abstractmethod
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
-        """`encoded` has the same rows for each of the parts."""
+        """Score rows that are already encoded. `encoded` has one batch of the same rows for each of the `parts`."""
 
     @property
     @abstractmethod
     def parts(self) -> Sequence[Scorer]:
-        """The passes through a model that it is made of."""
+        """The scorers that it is made of. Each is one model behind one pattern."""
 
     def predict(self, inputs: Collection[Input]) -> list[Prediction]:
+        """Classify the inputs.
+
+        Args:
+            inputs: Each is an `Example`, a mapping from the task's fields to texts, those texts in order, or for a task
+                with one field, its text.
+
+        Returns:
+            A prediction for each input, in order.
+        """
         return [prediction for _, prediction in self.stream(inputs)]
 
     def stream(self, inputs: Iterable[Input], eager: bool = False) -> Iterator[tuple[Example, Prediction]]:
-        """Each input with its prediction, in order. Only a few thousand are held at a time.
+        """Classify any number of inputs, holding only a few thousand at a time.
 
-        If `eager`, the first come at once, from smaller batches.
+        Args:
+            inputs: As for `predict`, from any iterable, such as `task.stream(path)`.
+            eager: Start with small batches, so that the first predictions come at once.
+
+        Yields:
+            Each input, as an `Example`, with its prediction, in order.
         """
         rows = cut = 0
         for example, scored in self.raw_scores(inputs, eager):
@@ -77,6 +116,7 @@ class Predictor(ABC):
             log.warning("%d of %s had to be cut to fit", cut, counted(rows, "row"))
 
     def raw_scores(self, inputs: Iterable[Input], eager: bool = False) -> Iterator[tuple[Example, Scored]]:
+        """As `stream`, but with each row's label scores before the softmax in place of its prediction."""
         if isinstance(inputs, str):
             raise FlagpromptError("give a list of inputs, not one text")
         require_whole(inputs)
@@ -92,15 +132,21 @@ class Predictor(ABC):
         *,
         predictions: Sequence[Prediction] | None = None,
     ) -> Evaluation:
-        """The task's metrics and any of the caller's own, over the rows that have a label.
+        """Measure the predictor on the rows that have a label.
 
-        `predictions` are those of the labelled rows, if the caller has them already.
+        Args:
+            examples: The rows. Those with no label are counted and left out.
+            metrics: Metrics of your own, by name. Each is a function of the predictions and the labelled rows.
+            predictions: The labelled rows' predictions, if you have them already.
+
+        Returns:
+            The task's `metrics` and your own, the `loss`, and how many rows were unlabeled, cut or trained on.
         """
         labelled = labelled_rows(examples)
         predictions = self.predict(labelled) if predictions is None else predictions
         # A row with no text is a miss, but a correlation needs a number for it.
-        guesses = [each.forced if self.task.is_regression else each.label for each in predictions]
-        values = compute_metrics(self.task, guesses, labelled)
+        predicted = [each.forced if self.task.is_regression else each.label for each in predictions]
+        values = compute_metrics(self.task, predicted, labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
             examples=len(labelled),
@@ -112,11 +158,17 @@ class Predictor(ABC):
         )
 
     def was_trained_on(self, example: Example) -> bool:
-        """Whether a training row had this input, but for case and spacing."""
+        """Whether a training row had the same input, ignoring case and spacing."""
         # Runs of format 1 hold their rows' exact digests.
         return example.folded_digest() in self.trained_rows or example.digest() in self.trained_rows
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
+        """Write the predictor as a run folder, which `load_run` opens.
+
+        Args:
+            folder: Where to write. Any other files there are left alone.
+            overwrite: Replace a run that the folder already holds.
+        """
         from flagprompt.predictors.runs.save import save_run  # imports torch, which predicting may not need
 
         save_run(self, folder, overwrite)
@@ -178,6 +230,7 @@ class Scorer(Predictor):
 
 
 def as_example(task: Task, item: Input) -> Example:
+    """The input as an `Example` of the task."""
     if isinstance(item, Example):
         return item
     texts = [item] if isinstance(item, str) else item
@@ -189,6 +242,11 @@ def as_example(task: Task, item: Input) -> Example:
 
 
 def decide(task: Task, example: Example, scored: Scored) -> Prediction:
+    """Turn a row's scores into its prediction.
+
+    That is the likeliest label, each label above one half in a multi-label task, or in regression the expected value
+    over the two ends of the range.
+    """
     is_multi = task.is_multi_label
     probabilities = np.exp(log_sigmoid(scored.scores) if is_multi else log_softmax(scored.scores))
     if task.range is not None:
@@ -202,6 +260,7 @@ def decide(task: Task, example: Example, scored: Scored) -> Prediction:
 
 
 def log_softmax(scores: Array) -> Array:
+    """Over the last axis. It is written here so that predicting needn't import scipy."""
     shifted = scores - scores.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 

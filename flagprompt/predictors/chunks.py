@@ -1,4 +1,4 @@
-"""Encodes rows a chunk at a time, each while the one before it is being scored."""
+"""Prefetching: a thread encodes the next chunk of rows while the current one is scored."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,10 +25,10 @@ def encoded_chunks(
     if (current := next(chunks, None)) is None:
         return
     encoded = encode(current)
-    # The rows are drawn in the caller's thread, which their source may insist on. One chunk starts no other.
-    with ThreadPoolExecutor(1) as helper:
+    # Rows are drawn in the caller's thread, which a database cursor may insist on. A single chunk starts no thread.
+    with ThreadPoolExecutor(1) as pool:
         for following in chunks:
-            ahead = helper.submit(encode, following)
+            ahead = pool.submit(encode, following)
             yield current, encoded
             current, encoded = following, ahead.result()
     yield current, encoded

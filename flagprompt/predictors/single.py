@@ -15,6 +15,8 @@ from flagprompt.utils.launch import alone_unless_asked, current_launch
 
 @dataclass(kw_only=True)
 class TorchScorer(Scorer):
+    """A scorer that runs a torch model, in this process or across a launcher's ranks."""
+
     model: Model
 
     def read(

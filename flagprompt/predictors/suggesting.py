@@ -1,4 +1,4 @@
-"""Which rows are most worth labelling next."""
+"""Active learning: which rows are most worth labelling next."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -16,7 +16,31 @@ _REPEAT_PENALTY = 0.1
 def rows_to_label(
     predictor: Predictor, inputs: Iterable[Input], count: int = 20, sample: int = 2000, seed: int = 0
 ) -> list[tuple[Example, Prediction]]:
-    """The closest calls in a sample of the unlabeled rows, spread over the pairs of labels that they lie between."""
+    """Pick the unlabeled rows that are most worth labelling next.
+
+    This is margin sampling: the rows whose two likeliest labels are closest come first. For variety, a row is put back
+    a little for each earlier one that lies between the same two labels.
+
+    Args:
+        predictor: The classifier so far.
+        inputs: As for `Predictor.predict`. Rows that are labelled, blank, repeated or trained on are passed over.
+        count: The most rows to return.
+        sample: How many of the inputs to score, drawn at random.
+        seed: The seed of that sample.
+
+    Returns:
+        Each picked row with its prediction, the most useful first.
+
+    Raises:
+        FlagpromptError: If the task is a regression, or no row is left to pick.
+
+    Example:
+        >>> from flagprompt import rows_to_label, zero_shot
+        >>> texts = ["I was charged twice.", "The parcel never came.", "Thank you!"]
+        >>> picked = rows_to_label(zero_shot("examples/tickets/task.toml"), texts, count=2)
+        >>> [example.fields["text"] in texts for example, prediction in picked]
+        [True, True]
+    """
     if predictor.task.is_regression:
         raise FlagpromptError("a regression run gives no probabilities by which to rank rows")
     examples = (as_example(predictor.task, item) for item in inputs)
@@ -38,6 +62,7 @@ def _top_two(prediction: Prediction) -> list[Hashable]:
 
 
 def _margin(prediction: Prediction) -> float:
+    """The gap between the two likeliest labels, or in a multi-label task, between the least sure yes and no."""
     if isinstance(prediction.label, tuple):
         return abs(2 * (prediction.confidence or 0) - 1)
     first, second, *_ = sorted([*prediction.probabilities.values(), 0], reverse=True)

@@ -21,7 +21,32 @@ def zero_shot(
     options: ScoringOptions | None = None,
     unlabeled: Sequence[Example] = (),
 ) -> Predictor:
-    """A predictor from a task's PVPs and a frozen model. `unlabeled` rows give a better calibration."""
+    """Build a classifier from a task's PVPs and a frozen language model, with no training.
+
+    Each PVP scores its label words at the blank, and the PVPs' log-probabilities are averaged. In a single-label task,
+    contextual calibration (Zhao et al., 2021) then removes the model's preference among those words. For a task with
+    no PVPs, use `from_labels`.
+
+    Args:
+        task: A task, a built-in task's name, or a task file.
+        model: A hub name, a folder, or a loaded `ClozeModel`.
+        prompt: The patterns (default: all), calibration, the length limit and the input form.
+        options: The device, precision and batch size.
+        unlabeled: Rows to calibrate on. Without them, content-free inputs such as "N/A" are used, which is less steady.
+
+    Returns:
+        A predictor for the task.
+
+    Raises:
+        FlagpromptError: If the task has no such PVP, the model can't score its label words, or `unlabeled` rows are
+            given while calibration is off.
+
+    Example:
+        >>> from flagprompt import zero_shot
+        >>> [prediction] = zero_shot("examples/tickets/task.toml").predict(["The parcel never came."])
+        >>> round(sum(prediction.probabilities.values()), 4)
+        1.0
+    """
     task, prompt, options = load_task(task), prompt or PromptOptions(), options or ScoringOptions()
     Hardware.choose(options)  # fails before anything is downloaded
     calibrates = prompt.calibrate or (prompt.calibrate is None and task.is_single_label)

@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, and the guard on every output that a user names."""
+"""Atomic writes, folder locks, and the checks on every output that a user names."""
 
 import os
 import re
@@ -188,12 +188,13 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def flush(path: Path) -> None:
+    """Make sure that a file's content is on the disk."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 def scratch_name() -> str:
-    """A new name that `sweep` knows for its own."""
+    """A new name for a temporary file or folder, of the form that `sweep` deletes."""
     return f"{_PARTIAL}{uuid.uuid4().hex}"
 
 

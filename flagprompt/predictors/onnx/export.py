@@ -27,23 +27,43 @@ _EXACT = ScoringOptions(precision="fp32", device="cpu")
 
 
 def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = False) -> Predictor:
-    """Write an auto or single-token run to a folder as ONNX. Returns the exported run, which `load_run` opens too.
+    """Write a predictor as a run folder of ONNX graphs, which predicts without torch.
 
-    A folder that holds anything needs `overwrite`. That replaces an earlier export, and leaves all other files alone.
+    Each graph is checked against its model before the run is written. The folder also gets a requirements file with
+    the libraries that it needs. Exporting needs `flagprompt[onnx]`.
+
+    Args:
+        predictor: One from the method auto, or a cloze whose label words are each one token.
+        folder: Where to write.
+        overwrite: Write into a folder that is not empty. That replaces an earlier export, and no other file.
+
+    Returns:
+        The exported predictor, which scores in fp32 on the CPU. `load_run(folder)` gives the same.
+
+    Raises:
+        FlagpromptError: If this kind of predictor or model can't be exported, or the folder holds a run that is not
+            an export.
+
+    Example:
+        >>> from flagprompt import export_onnx, fit, load_run, load_task
+        >>> task = load_task("examples/tickets/task.toml")
+        >>> exported = export_onnx(fit(task, task.read("examples/tickets/train.csv"), fast=True), "exported")
+        >>> load_run("exported").predict(["The parcel never came."])[0].label in task.labels
+        True
     """
     folder = Path(folder)
-    for part in predictor.parts:
-        if part.is_exported:
+    for scorer in predictor.parts:
+        if scorer.is_exported:
             raise FlagpromptError("this run is already exported")
-        check_exportable(part.model, part.strategy)
+        check_exportable(scorer.model, scorer.strategy)
     for module in ("onnxruntime", "onnxscript"):
         require(module, "onnx")
     _check_holds_no_run(folder)
-    output = Output(folder, overwrite, [part.model.source.folder for part in predictor.parts], is_folder=True)
+    output = Output(folder, overwrite, [scorer.model.source.folder for scorer in predictor.parts], is_folder=True)
     requirements_file(folder)
     with locked(folder), scratch(folder) as work:
         with_states = isinstance(predictor, StackedPredictor)
-        parts = [_export_part(part, with_states, work / str(index)) for index, part in enumerate(predictor.parts)]
+        parts = [_export_scorer(scorer, with_states, work / str(index)) for index, scorer in enumerate(predictor.parts)]
         exported, requirements = _rebuilt(predictor, parts), runtime_requirements()
         _check_holds_no_run(folder)
         output.check()
@@ -61,36 +81,39 @@ def _check_holds_no_run(folder: Path) -> None:
         raise FlagpromptError(f"{folder} already holds a run, which an export never replaces; use another folder")
 
 
-def _export_part(part: Scorer, with_states: bool, folder: Path) -> OnnxScorer:
-    model, form = part.model, part.model.tokenizer.form
+def _export_scorer(scorer: Scorer, with_states: bool, folder: Path) -> OnnxScorer:
+    model, form = scorer.model, scorer.model.tokenizer.form
     log.info("exporting %s", model.source.name)
     folder.mkdir()
-    write_graph(model, part.strategy, with_states, folder / GRAPH_FILE)
+    write_graph(model, scorer.strategy, with_states, folder / GRAPH_FILE)
     model.tokenizer.vocabulary.save(folder)
     has_mask = model.kind == "cloze" and not (form.left_to_right or form.instruction)
     blank = [model.tokenizer.get_command("MASK").id] * has_mask
     (folder / INPUT_FILE).write_bytes(msgspec.json.encode(GraphInput(form, blank)))
     graph = OnnxModel(folder, model.kind, model.source.name)
-    exported = OnnxScorer(task=part.task, model=graph, strategy=part.strategy, calibration=part.calibration)
-    _check_agreement(part, exported, with_states)
+    exported = OnnxScorer(task=scorer.task, model=graph, strategy=scorer.strategy, calibration=scorer.calibration)
+    _check_agreement(scorer, exported, with_states)
     return exported
 
 
-def _check_agreement(part: Scorer, exported: Scorer, with_states: bool) -> None:
-    """A tracer can fix in place what should depend on the input, and say nothing."""
-    records = part.strategy([Example(dict.fromkeys(part.task.fields, text)) for text in _TRIAL_TEXTS])
-    readings = (each.read(records, _EXACT, lambda rows: None, with_states) for each in (part, exported))
-    for own, theirs in zip(*readings, strict=True):
+def _check_agreement(scorer: Scorer, exported: Scorer, with_states: bool) -> None:
+    """Compare the graph with its model, since tracing can silently freeze a value that should depend on the input."""
+    records = scorer.strategy([Example(dict.fromkeys(scorer.task.fields, text)) for text in _TRIAL_TEXTS])
+    outputs = (each.read(records, _EXACT, lambda rows: None, with_states) for each in (scorer, exported))
+    for own, theirs in zip(*outputs, strict=True):
         pairs = [(own.states[name], theirs.states[name]) for name in own.states]
-        pairs += [(own.scores, theirs.scores)] if part.strategy.pvp.verbalizer else []
+        pairs += [(own.scores, theirs.scores)] if scorer.strategy.pvp.verbalizer else []
         if not all(np.allclose(*pair, atol=1e-3 * max(1, np.abs(pair[0]).max())) for pair in pairs):
-            raise FlagpromptError(f"the ONNX graph of {part.model.source.name} doesn't give the model's own scores")
+            raise FlagpromptError(f"the ONNX graph of {scorer.model.source.name} doesn't give the model's own scores")
 
 
 def _rebuilt(predictor: Predictor, parts: Sequence[Scorer]) -> Predictor:
+    """The same kind of predictor, made of the exported scorers."""
     if isinstance(predictor, StackedPredictor):
         remaining = iter(parts)
-        return replace(predictor, views=[[next(remaining) for _ in view] for view in predictor.views], options=_EXACT)
+        return replace(
+            predictor, views=[[next(remaining) for _ in extractor] for extractor in predictor.views], options=_EXACT
+        )
     if isinstance(predictor, Ensemble):
         return replace(predictor, members=parts, options=_EXACT)
     return replace(parts[0], training=predictor.training, trained_rows=predictor.trained_rows)

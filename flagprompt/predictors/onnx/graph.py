@@ -1,4 +1,4 @@
-"""A model behind one collate strategy, as a function of tensors alone, written as ONNX."""
+"""Traces a model, with the reading of its label scores, into one ONNX graph."""
 
 import logging
 import warnings
@@ -20,6 +20,7 @@ from flagprompt.tasks import Example
 
 
 def check_exportable(model: Model, strategy: CollateStrategy) -> None:
+    """Raise unless every row's scores are read in the same way, which a fixed graph needs."""
     if strategy.task.is_choice:
         cause = "its answers come from each row"
     elif not isinstance(model, ClozeModel | EncoderModel):
@@ -34,6 +35,7 @@ def check_exportable(model: Model, strategy: CollateStrategy) -> None:
 
 
 def write_graph(model: Model, strategy: CollateStrategy, with_states: bool, path: Path) -> None:
+    """The graph takes `input_ids` and `attention_mask`, [rows, tokens], and each row's blank position, [rows]."""
     model.materialize(Hardware(torch.device("cpu"), "fp32"))
     graph = _EncoderGraph(model) if isinstance(model, EncoderModel) else _ClozeGraph(model, strategy, with_states)
     # Sizes that no other dimension shares, and some padding, so that the tracer assumes neither away.
@@ -76,7 +78,7 @@ class _EncoderGraph(nn.Module):
 
 
 class _ClozeGraph(nn.Module):
-    """Every example has the same answers, so one example's layout says where all of them are read."""
+    """Label scores from token ids. All rows have the same answers, so one row's layout says where to read them."""
 
     def __init__(self, model: Model, strategy: CollateStrategy, with_states: bool) -> None:
         super().__init__()

@@ -22,13 +22,15 @@ _TOKENS_AT_ONCE = 1024
 
 
 class GraphInput(msgspec.Struct):
-    """What the model's family would say of its input."""
+    """How to build a graph's input. It is stored beside the graph, as the model families' code needs torch."""
 
     form: InputForm
     blank: list[int]  # the ids that stand at the blank
 
 
 class OnnxModel:
+    """An exported model's folder. It has as much of `Model`'s interface as scoring and saving use."""
+
     trained_as = adapter = None
 
     def __init__(self, folder: Path, kind: str, name: str, legacy_frame: bool = False) -> None:
@@ -59,6 +61,8 @@ class OnnxModel:
 
 @dataclass(kw_only=True)
 class OnnxScorer(Scorer):
+    """A scorer that runs an ONNX graph, on batches of rows of similar length."""
+
     is_exported = True
     model: OnnxModel
 

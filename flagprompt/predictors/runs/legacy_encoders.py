@@ -1,6 +1,7 @@
-"""Recovers what the encoders of a format-1 run did, which its manifest doesn't say.
+"""Recovers the pooling of a format-1 run's sentence encoders, which its manifest doesn't record.
 
-They took the first token, the last or the mean, by the pooling file if there was one, and followed no other module.
+They pooled by the first token, the last or the mean, as the pooling file said if there was one. They ran no other
+sentence-transformers module.
 """
 
 from pathlib import Path
@@ -21,6 +22,7 @@ from flagprompt.utils.hub import fetch
 
 
 def legacy_config(name: str | Path, revision: str | None) -> EncoderConfig:
+    """The pooling that format 1 would have taken from the model's files as they are now."""
     with located(name):
         folder = fetch(name, revision).folder
         settings = read_json(folder, POOLING_FILE, dict[str, Any]) if (folder / POOLING_FILE).is_file() else {}
@@ -32,9 +34,12 @@ def legacy_config(name: str | Path, revision: str | None) -> EncoderConfig:
 
 
 def settle_legacy_pooling(predictor: StackedPredictor, folder: Path) -> None:
-    """The hub's cache may have lacked the pooling file when the head was fitted, which then learnt from the mean."""
-    for index, (part, *_) in enumerate(predictor.views):
-        model = part.model
+    """Set each hub encoder's pooling to the one that the head was fitted on.
+
+    If the hub's cache lacked the pooling file at that time, it was the mean, whatever the file says.
+    """
+    for index, (scorer, *_) in enumerate(predictor.views):
+        model = scorer.model
         if model.kind != "encoder" or model.source.revision is None or model.config.pooling == ("mean",):
             continue
         by_file, by_mean = model.config, structs.replace(model.config, pooling=("mean",))
@@ -42,14 +47,14 @@ def settle_legacy_pooling(predictor: StackedPredictor, folder: Path) -> None:
         if term is None or texts is None:
             model.config = by_mean if _cache_has_gained_pooling(model.source.folder, folder) else by_file
         else:
-            model.config = max((by_file, by_mean), key=lambda config: _match(part, config, term, texts))
+            model.config = max((by_file, by_mean), key=lambda config: _match(scorer, config, term, texts))
 
 
-def _match(part: Scorer, config: EncoderConfig, term: HeadTerm, texts: list[str]) -> float:
-    """A head's first centres are the embeddings of its labels' names. This is 1 if the config gives them again."""
-    part.model.config, fields = config, part.task.fields
-    rows = part.strategy([Example(dict.fromkeys(fields, "") | {fields[0]: text}) for text in texts[:8]])
-    outputs = part.read(rows, ScoringOptions(precision="fp32", device="cpu"), lambda rows: None, states=True)
+def _match(scorer: Scorer, config: EncoderConfig, term: HeadTerm, texts: list[str]) -> float:
+    """How well a config reproduces the head's first kernel centres, which embed the labels' names. 1 is exactly."""
+    scorer.model.config, fields = config, scorer.task.fields
+    rows = scorer.strategy([Example(dict.fromkeys(fields, "") | {fields[0]: text}) for text in texts[:8]])
+    outputs = scorer.read(rows, ScoringOptions(precision="fp32", device="cpu"), lambda rows: None, states=True)
     embeddings = term.scaled(np.stack([output.states["states"] for output in outputs]))
     return 0.0 if term.centres is None else float(rbf_kernel(embeddings, term.centres).max(axis=1).mean())
 

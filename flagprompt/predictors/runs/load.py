@@ -23,13 +23,34 @@ T = TypeVar("T")
 
 
 def load_run(folder: str | Path, options: ScoringOptions | None = None, max_length: int | None = None) -> Predictor:
-    """Open a run. `max_length` replaces the limit that it was saved with."""
+    """Open a run folder, as written by `flagprompt train`, `fit`, `save_run` or `export_onnx`.
+
+    No code from the folder is run. An exported run opens and predicts without torch.
+
+    Args:
+        folder: The run folder.
+        options: The device, precision and batch size to score with.
+        max_length: The most tokens in an input, in place of the limit that the run was saved with.
+
+    Returns:
+        The predictor. Its weights are read when it first predicts.
+
+    Raises:
+        FlagpromptError: If the folder is not a finished run, is damaged, or was written by a later version, or if the
+            model under its adapter has changed.
+
+    Example:
+        >>> from flagprompt import load_run, zero_shot
+        >>> zero_shot("examples/tickets/task.toml").save("run")
+        >>> load_run("run").task.labels
+        ('billing', 'delivery', 'bug', 'praise')
+    """
     folder, options = Path(folder), options or ScoringOptions()
     manifest = read_manifest(folder)
     task = manifest.task
     models = [_load_model(stored, folder, task, manifest.is_exported) for stored in manifest.models]
     parts = [
-        _part_class(manifest.is_exported)(
+        _scorer_class(manifest.is_exported)(
             task=task,
             options=options,
             model=models[part.model],
@@ -62,7 +83,7 @@ def _from_tensors(path: Path, build: Callable[[dict[str, Array]], T]) -> T:
         raise FlagpromptError(f"{path.parent}: its {path.name} is missing or damaged") from None
 
 
-def _part_class(is_exported: bool) -> type[Scorer]:
+def _scorer_class(is_exported: bool) -> type[Scorer]:
     if is_exported:
         return OnnxScorer
 
@@ -72,6 +93,7 @@ def _part_class(is_exported: bool) -> type[Scorer]:
 
 
 def _strategy(task: Task, model: Any, pvp: PVP, max_length: int) -> CollateStrategy:
+    """The collate strategy that a scorer was saved with. A PVP with no verbalizer is read only for hidden states."""
     if model.kind != "cloze":
         return head_strategy(task, model.tokenizer, max_length, pvp)
     is_probe = not pvp.verbalizer and not task.is_choice

@@ -20,6 +20,8 @@ _TensorFile = Annotated[str, msgspec.Meta(pattern=TENSOR_FILE)]
 
 
 class StoredModel(msgspec.Struct, kw_only=True):
+    """One of a run's models: where its weights are, and how to load them."""
+
     kind: Literal["cloze", "head", "encoder"]
     name: str  # what it was loaded from
     revision: str | None
@@ -34,6 +36,8 @@ class StoredModel(msgspec.Struct, kw_only=True):
 
 
 class StoredPart(msgspec.Struct, kw_only=True):
+    """One scorer: the index of its model, and its pattern."""
+
     model: _Index
     pvp: PVP
     max_length: Annotated[int, msgspec.Meta(ge=1)]
@@ -41,12 +45,16 @@ class StoredPart(msgspec.Struct, kw_only=True):
 
 
 class StoredHead(msgspec.Struct, kw_only=True):
+    """The stacked head of an auto run."""
+
     file: _TensorFile
     # For each feature extractor, its indices in the manifest's `parts`.
     extractors: list[Annotated[list[_Index], msgspec.Meta(min_length=1, max_length=2)]] = msgspec.field(name="views")
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """The content of `flagprompt.json`. The attributes' names, here and in the classes above, are its keys."""
+
     format: int
     task: Task
     models: list[StoredModel]
@@ -65,6 +73,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and check a run's manifest, in any format so far."""
     with located(folder):
         if not (folder / MANIFEST).is_file():
             if (folder / "checkpoints").is_dir():

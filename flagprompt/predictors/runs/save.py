@@ -62,6 +62,27 @@ class Savable(Protocol):
 
 
 def save_run(predictor: Savable, folder: str | Path, overwrite: bool = False) -> None:
+    """Write a predictor as a run folder, which `load_run` opens. `predictor.save(folder)` does the same.
+
+    The write is atomic: if the job is killed, the folder still holds the previous run, whole. A frozen model from the
+    hub is stored by its name and revision, and is not copied.
+
+    Args:
+        predictor: Any `Predictor`.
+        folder: Where to write. Any other files there are left alone.
+        overwrite: Replace a run that the folder already holds.
+
+    Raises:
+        FlagpromptError: If the folder holds a run and `overwrite` is off, another job is writing there, or the write
+            fails.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from flagprompt import save_run, zero_shot
+        >>> save_run(zero_shot("examples/tickets/task.toml"), "run")
+        >>> Path("run/flagprompt.json").is_file()
+        True
+    """
     path, ranks = Path(folder), Ranks.join(predictor.options)
     # The folder may hold the user's files, since a run's have new names. Only another run needs `overwrite`.
     ranks.on_main(lambda: Output(path, overwrite=True, is_folder=True))
@@ -72,7 +93,7 @@ def save_run(predictor: Savable, folder: str | Path, overwrite: bool = False) ->
 
 
 def write_run(predictor: Savable, folder: Path, ranks: Ranks) -> None:
-    """Rank 0, which holds the lock, writes the run."""
+    """Write the run from rank 0, which must hold the folder's lock. Every rank calls this."""
     models = list({id(part.model): part.model for part in predictor.parts}.values())
     for model, name in zip(models, ranks.on_main(lambda: _write(predictor, models, folder)), strict=True):
         if name is not None:
@@ -81,7 +102,10 @@ def write_run(predictor: Savable, folder: Path, ranks: Ranks) -> None:
 
 
 def _write(predictor: Savable, models: list[Any], folder: Path) -> list[str | None]:
-    """Returns each model's folder. New files get new names, so the previous run stays whole until the last step."""
+    """Write the files, and give the name of each model's folder.
+
+    New files get new names, so the previous run stays whole until the manifest is replaced.
+    """
     rows_file, head, tensors = None, None, {}
     if predictor.trained_rows:
         rows_file = _new_name("rows") + ".safetensors"
@@ -134,13 +158,14 @@ def _write(predictor: Savable, models: list[Any], folder: Path) -> list[str | No
 
 
 def _previous_files(folder: Path) -> set[str]:
-    """Only a manifest tells a run's files from a user's that look like them, such as model-202401011200."""
+    """The files of the run that is there. A name alone can't tell: model-202401011200 may be the user's."""
     with suppress(FlagpromptError):
         return read_manifest(folder).files
     return set()
 
 
 def _journalled(folder: Path) -> set[str]:
+    """The files that a killed save left behind."""
     names = (folder / _JOURNAL).read_text(errors="replace").split() if (folder / _JOURNAL).is_file() else []
     return {name for name in names if re.match(f"{MODEL_FOLDER}|{TENSOR_FILE}", name)}
 
