@@ -1,4 +1,4 @@
-"""Experiments, submission files and the hub's splits."""
+"""Running a grid, and its reports."""
 
 import csv
 import json
@@ -9,7 +9,6 @@ import tomllib
 from functools import partial
 from pathlib import Path
 
-import datasets
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -21,7 +20,11 @@ from flagprompt.methods import finetune
 from samples import OFFICIAL, as_csv, reviews
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
 TASK = samples.TASK + '[[pvps]]\npattern = "{mask}: {text}"\nverbalizer = { negative = "bad", positive = "good" }\n'
+
+
 GRID = """
 models = ["model"]
 methods = ["zero-shot", "finetune", { method = "pet", options = { student_steps = 1 } }]
@@ -216,125 +219,3 @@ def test_the_example_of_ones_own_loss(tiny, tmp_path, monkeypatch, capsys):
     )
     runpy.run_path(str(EXAMPLES / "own_loss.py"), run_name="__main__")
     assert capsys.readouterr().out.count("| 2 |\n") == 2
-
-
-SUBMISSIONS = {
-    "boolq": [{"idx": 0, "label": "true"}, {"idx": 1, "label": "false"}],
-    "rte": [{"idx": 0, "label": "entailment"}, {"idx": 1, "label": "not_entailment"}],
-    "copa": [{"idx": 0, "label": 0}, {"idx": 1, "label": 1}],
-    "record": [{"idx": 0, "label": "Ada"}, {"idx": 1, "label": "Bo Li"}],
-    "multirc": [
-        {"idx": 3, "passage": {"questions": [{"idx": 9, "answers": [{"idx": 0, "label": 1}, {"idx": 1, "label": 0}]}]}}
-    ],
-}
-
-
-def test_submissions(cli, tiny, write, tmp_path):
-    from flagprompt import Prediction
-    from flagprompt.tasks.benchmarks.submissions import submission_lines
-
-    def perfect(name, benchmark):
-        task = load_task(name)
-        rows = task.read(write(f"rows.{OFFICIAL[name][0]}", OFFICIAL[name][1]))
-        return list(submission_lines(benchmark, task, [(row, Prediction(row.right_labels[0], {})) for row in rows]))
-
-    assert {name: list(map(json.loads, perfect(name, "superglue"))) for name in SUBMISSIONS} == SUBMISSIONS
-    assert json.loads(perfect("wsc", "superglue")[0])["label"] in ("True", "False")
-    assert perfect("stsb", "glue") == ["index\tprediction\n", "0\t5.000\n", "1\t0.400\n"]
-    assert perfect("qnli", "glue")[1:] == ["0\tentailment\n", "1\tnot_entailment\n"]
-    command = [
-        "predict",
-        "--task",
-        "sst2",
-        "--model",
-        tiny("bert"),
-        "--data",
-        write("a.tsv", "index\tsentence\n7\tgood\n"),
-    ]
-    cli(*command, "--submission", "glue", "--out", tmp_path / "SST-2.tsv")
-    assert (tmp_path / "SST-2.tsv").read_text() in ("index\tprediction\n7\t0\n", "index\tprediction\n7\t1\n")
-    assert "is a .tsv file" in cli(*command, "--submission", "glue", "--out", tmp_path / "a.csv", fails=True).err
-
-
-def classes(*names):
-    return datasets.ClassLabel(names=list(names))
-
-
-STORY = "Ada met Bo Li in Rome.\n@highlight\nAda left"
-# Each task's rows as the hub has them, its label's feature, and the labels that should come of them.
-HUB = {
-    "rte": (
-        {"premise": "A.", "hypothesis": "B."},
-        classes("entailment", "not_entailment"),
-        ["entailment", "not_entailment"],
-    ),
-    "mnli": (
-        {"premise": "A.", "hypothesis": "B."},
-        classes("entailment", "neutral", "contradiction"),
-        ["entailment", "neutral"],
-    ),
-    "wnli": ({"sentence1": "A.", "sentence2": "B."}, classes("not_entailment", "entailment"), ["0", "1"]),
-    "qqp": ({"question1": "A?", "question2": "B?"}, classes("not_duplicate", "duplicate"), ["0", "1"]),
-    "stsb": ({"sentence1": "A.", "sentence2": "B."}, datasets.Value("float32"), [0.0, 1.0]),
-    "agnews": ({"text": "A."}, classes("World", "Sports", "Business", "Sci/Tech"), ["World", "Sports"]),
-    "boolq": ({"passage": "A.", "question": "b"}, classes("False", "True"), [False, True]),
-    "copa": (
-        {"premise": "A.", "choice1": "B.", "choice2": "C.", "question": "cause"},
-        classes("choice1", "choice2"),
-        [0, 1],
-    ),
-    "multirc": (
-        {"paragraph": "A.", "question": "B?", "answer": "C", "idx": {"paragraph": 0, "question": 1, "answer": 2}},
-        classes("False", "True"),
-        [0, 1],
-    ),
-    "wsc": (
-        {
-            "text": "The cup hit the wall and it broke.",
-            "span1_text": "The cup",
-            "span1_index": 0,
-            "span2_text": "it",
-            "span2_index": 6,
-        },
-        classes("False", "True"),
-        [False, True],
-    ),
-}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Stores a split as the hub does, and has `datasets` load it from there."""
-    load = datasets.load_dataset
-
-    def store(name, data):
-        data.to_parquet(tmp_path / "hub/validation-00000-of-00001.parquet")
-        expected = load_task(name).hub
-
-        def local(path, config, split):
-            assert (path, config) == (expected.path, expected.name)
-            return load(str(tmp_path / "hub"), split=split, cache_dir=tmp_path / "cache")
-
-        monkeypatch.setattr(datasets, "load_dataset", local)
-
-    (tmp_path / "hub").mkdir()
-    return store
-
-
-@pytest.mark.parametrize("name", HUB)
-def test_the_hubs_schema(hub, name):
-    row, feature, labels = HUB[name]
-    hub(
-        name, datasets.Dataset.from_list([row | {"label": label} for label in (0, 1, -1)]).cast_column("label", feature)
-    )
-    assert [row.label for row in load_task(name).read("hub:validation")] == [*labels, None]
-
-
-def test_records_schema_on_the_hub(hub, write):
-    spans = {"text": ["Ada", "Bo Li", "Rome", "Ada"], "start": [0, 8, 17, 34], "end": [3, 13, 21, 37]}
-    row = {"passage": STORY, "query": "Then @placeholder's train left.", "entity_spans": spans, "answers": ["Ada"]}
-    hub("record", datasets.Dataset.from_list([row | {"idx": {"passage": 1, "query": 0}}]))
-    task = load_task("record")
-    assert task.read("hub:validation") == task.read(write("rows.jsonl", OFFICIAL["record"][1]))[:1]
-    with pytest.raises(FlagpromptError, match=r"hub:test: .* can't be loaded"):
-        task.read("hub:test")
