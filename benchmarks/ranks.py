@@ -1,159 +1,132 @@
-"""Memory, speed and start-up time on two CPU ranks, against one process in the same run. Linux only."""
+"""Memory, speed and start-up time on two CPU ranks of one thread each, against one process. It needs Linux."""
 
-import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import transformers
 
-from common import StepClock, print_machine, report
-from flagprompt import ClozeModel, Trainer, collate_strategy, load_task
+from benchmarks import ROOT
+from benchmarks.context import ROBERTA, Context
+from benchmarks.measuring import Step
+from benchmarks.rank_job import TICKETS
+from flagprompt import load_task
 
-EXAMPLES = Path(__file__).parents[1] / "examples/tickets"
-LAUNCHER = [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus", "2", "--master_addr", "127.0.0.1"]
-
-
-def make_model(folder, width, layers):
-    """Random weights, and a vocabulary of single letters, so that the layers dominate."""
-    letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
-    words = [word for pvp in load_task(EXAMPLES / "task.toml").pvps[:1] for word in pvp.verbalizer.values()]
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters), *words]
-    transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
-    sizes = {
-        "hidden_size": width,
-        "num_hidden_layers": layers,
-        "intermediate_size": 4 * width,
-        "num_attention_heads": 4,
-    }
-    network = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokens), **sizes))
-    network.save_pretrained(folder)
-    return network.num_parameters()
-
-
-def peak_bytes():
-    """Not getrusage's figure, which a process inherits from its parent."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
-
-
-def work(job):
-    """One rank's training. Its figures go to a file in the job's folder."""
-    task, folder = load_task(EXAMPLES / "task.toml"), Path(job["folder"])
-    model = ClozeModel.from_pretrained(job["model"])
-    if "RANK" in os.environ:
-        import flagprompt.parallel.backend  # noqa: F401 (an idle rank has DeepSpeed loaded)
-    idle, clock, step_peaks = peak_bytes(), StepClock(), [0]
-    clock.on_step = lambda: step_peaks.append(peak_bytes() - idle)  # only rank 0 logs
-    usual = {"save_dir": folder / "run", "overwrite": True, "log_interval": 1, "precision": "fp32", "device": "cpu"}
-    trainer = Trainer(**usual | job["options"])
-    trainer.train(
-        model,
-        task.read(EXAMPLES / "train.csv"),
-        collate_fn=collate_strategy(task, model.tokenizer, max_length=job["tokens"]),
-    )
-    figures = {"memory": peak_bytes() - idle, "step_memory": step_peaks[-1], "times": clock.times}
-    (folder / f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
-
-
-def run(folder, model, is_launched, variables=None, tokens=None, **options):
-    """The largest rank's memory, rank 0's seconds a step, and the seconds until its first step."""
-    for old in folder.glob("rank-*.json"):
-        old.unlink()
-    job = json.dumps({"folder": str(folder), "model": str(model), "tokens": tokens, "options": options})
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
-    environment |= {"TORCH_EXTENSIONS_DIR": str(folder / "compiled"), **(variables or {})}
-    start = time.time()
-    words = [*(LAUNCHER if is_launched else [sys.executable]), __file__, "--job", job]
-    finished = subprocess.run(words, env=environment, capture_output=True, text=True)
-    if finished.returncode:
-        sys.exit(finished.stderr)
-    ranks = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
-    times = ranks[0]["times"]
-    peaks = {key: max(rank[key] for rank in ranks) for key in ("memory", "step_memory")}
-    return peaks | {"step": (times[-1] - times[0]) / (len(times) - 1), "start": times[0] - start}
-
-
-def zero(stage):
-    return {"deepspeed_config": {"zero_optimization": {"stage": stage}}}
-
-
-# Each set-up's options (None for no launcher), and the bytes a parameter that docs/distributed.md calculates for it.
+SMALL_BATCHES = {"max_length": 32, "steps": 2, "batch_size": 2}  # so that activations take little memory
+TENSOR_PARALLEL, BF16 = {"model_parallel_size": 2}, {"precision": "bf16"}
+ZERO = {stage: {"deepspeed_config": {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)}
+# Each set-up's options, and the bytes a parameter that docs/distributed.md calculates for it.
 SETUPS = {
-    "fp32, one process": (None, 16),
-    "fp32, model_parallel_size 2": ({"model_parallel_size": 2}, 16 / 2),
-    "fp32, ZeRO stage 1": (zero(1), 8 + 16 / 2),
-    "fp32, ZeRO stage 2": (zero(2), 4 + 16 / 2),
-    "fp32, ZeRO stage 3": (zero(3), 20 / 2),
-    "bf16, model_parallel_size 2": ({"model_parallel_size": 2, "precision": "bf16"}, 20 / 2),
-    "bf16, ZeRO stage 3": (zero(3) | {"precision": "bf16"}, 16 / 2),
+    "one-process": ({}, 16),
+    "tensor-parallel": (TENSOR_PARALLEL, 16 / 2),
+    "zero-1": (ZERO[1], 8 + 16 / 2),
+    "zero-2": (ZERO[2], 4 + 16 / 2),
+    "zero-3": (ZERO[3], 20 / 2),
+    "bf16-tensor-parallel": (TENSOR_PARALLEL | BF16, 20 / 2),
+    "bf16-zero-3": (ZERO[3] | BF16, 16 / 2),
 }
 
 
-SMALL_BATCHES = {"tokens": 32, "steps": 2, "batch_size": 2}
+def run(context: Context) -> None:
+    context.run_parts({"memory": _memory, "speed": _speed, "start-up": _start_up})
 
 
-def memory(folder):
+def _memory(context: Context) -> None:
     """The whole job, with a checkpoint and the saved run."""
-    parameters = make_model(folder / "large", width=1024, layers=12)
+    model, parameters = _random_bert(context, width=1024, layers=12)
     one, split = (
-        run(folder, folder / "large", bool(spread), save_interval=2, **SMALL_BATCHES, **spread)["memory"]
-        for spread in ({}, {"model_parallel_size": 2})
+        _train(context, model, bool(options), save_interval=2, **SMALL_BATCHES, **options).peak_mb * 2**20 / 1e9
+        for options in ({}, TENSOR_PARALLEL)
     )
-    report(
-        f"{parameters / 1e6:.0f}M parameters, peak above idle",
-        f"one process {one / 1e9:.2f} GB, a rank {split / 1e9:.2f} GB",
+    title = (
+        f"{parameters / 1e6:.0f}M parameters: a tensor-parallel rank's {split:.2f} GB, of one process's {one:.2f} GB"
     )
-    report("a rank at model_parallel_size 2, of one process", f"{split / one:.0%}", "60%", split / one <= 0.6)
+    context.compare(title, split / one, "{:.0%}", most=0.6)
 
 
-def formulas(folder):
-    """The steps alone. Freed tensors go straight back to the system, so that the peak is that of the live ones."""
-    parameters = make_model(folder / "medium", width=768, layers=8)
-    for name, (spread, calculated) in SETUPS.items():
-        environment = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
-        figures = run(folder, folder / "medium", spread is not None, environment, **SMALL_BATCHES, **spread or {})
-        report(f"{name}, bytes a parameter", f"{figures['step_memory'] / parameters:.1f} ({calculated:g} calculated)")
-
-
-def speed(folder):
-    one, two = (
-        run(folder, "FacebookAI/roberta-base", is_launched, steps=5, batch_size=32)["step"]
-        for is_launched in (False, True)
-    )
-    report("roberta-base, seconds a step of 32 rows", f"one thread {one:.1f}, two ranks of one {two:.1f}")
-    report("two data-parallel ranks against one process", f"{one / two:.2f}x", "1.5x", one / two >= 1.5)
-
-
-def start_up(folder):
-    make_model(folder / "tiny", width=32, layers=2)
-    waited = run(folder, folder / "tiny", True, steps=2)["start"]
-    compiled = len(list(folder.glob("compiled/**/*.so")))
-    report(
-        "launch to first step on two ranks",
-        f"{waited:.1f} s, {compiled} compiled",
-        "25 s, none",
-        waited <= 25 and not compiled,
+def _speed(context: Context) -> None:
+    model = context.model(ROBERTA)
+    one, two = (_train(context, model, launched, steps=5, batch_size=32).step_seconds for launched in (False, True))
+    context.compare(
+        f"two data-parallel ranks, {two:.1f} s a step against one process's {one:.1f}", one / two, least=1.5
     )
 
 
-CASES = {"memory": memory, "formulas": formulas, "speed": speed, "start": start_up}
+def _start_up(context: Context) -> None:
+    waited = _train(context, _random_bert(context, width=32, layers=2)[0], True, steps=2).seconds_to_first_step
+    context.compare("from the launcher's start to the first step", waited, "{:.0f} s", most=25)
+    context.compare("extensions compiled", len(list(context.scratch.glob("compiled/**/*.so"))), "{}", most=0)
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    parser.add_argument("--job", help=argparse.SUPPRESS)
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.job:
-        work(json.loads(arguments.job))
-    else:
-        print_machine()
-        transformers.logging.disable_progress_bar()
-        with tempfile.TemporaryDirectory() as scratch:
-            for case in [CASES[name] for name in arguments.cases or CASES]:
-                case(Path(scratch))
+
+def memory_formulas(context: Context) -> None:
+    model, parameters = _random_bert(context, width=768, layers=8)
+    # Freed tensors go straight back to the system, so that the peak is that of the live ones.
+    variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    for name in context.selected(SETUPS):
+        options, calculated = SETUPS[name]
+        peak = _train(context, model, bool(options), variables, **SMALL_BATCHES, **options).peak_mb_in_steps
+        title = f"{name}: bytes for each of {parameters / 1e6:.0f}M parameters"
+        context.report(title, f"{peak * 2**20 / parameters:.1f}, where the formula gives {calculated:g}")
+
+
+def _random_bert(context: Context, width: int, layers: int) -> tuple[Path, int]:
+    """Its folder and its count of parameters. The vocabulary is single letters, so that the layers dominate."""
+    folder, (width, layers) = context.scratch / f"bert-{width}", context.size((width, layers), (32, 2))
+    letters = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
+    words = load_task(TICKETS / "task.toml").pvp(0).verbalizer.values()
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters), *words]
+    transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "intermediate_size": 4 * width}
+    network = transformers.BertForMaskedLM(
+        transformers.BertConfig(vocab_size=len(tokens), num_attention_heads=4, **sizes)
+    )
+    network.save_pretrained(folder)
+    return folder, network.num_parameters()
+
+
+class Figures(NamedTuple):
+    """Memory is counted above an idle rank's. The first figure is the largest rank's, and the others are rank 0's."""
+
+    peak_mb: float
+    peak_mb_in_steps: float
+    step_seconds: float
+    seconds_to_first_step: float
+
+
+def _train(
+    context: Context,
+    model: str | Path,
+    launched: bool,
+    variables: dict[str, str] | None = None,
+    max_length: int | None = None,
+    **options: Any,
+) -> Figures:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
+    environment |= {"TORCH_EXTENSIONS_DIR": str(context.scratch / "compiled"), **(variables or {})}
+    with tempfile.TemporaryDirectory() as folder:
+        job = json.dumps({"folder": folder, "model": str(model), "max_length": max_length, "options": options})
+        words, start = [*(_launcher() if launched else [sys.executable, "-m"]), "benchmarks.rank_job", job], time.time()
+        finished = subprocess.run(words, cwd=ROOT, env=environment, capture_output=True, text=True)
+        if finished.returncode:
+            sys.exit(finished.stderr)
+        ranks = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("rank-*.json"))]
+    steps = [Step(*step) for step in ranks[0]["steps"]]
+    return Figures(
+        max(rank["peak_mb"] - rank["idle_mb"] for rank in ranks),
+        steps[-1].peak_mb - ranks[0]["idle_mb"],
+        (steps[-1].time - steps[0].time) / (len(steps) - 1),
+        steps[0].time - start,
+    )
+
+
+def _launcher() -> list[str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master_addr", "127.0.0.1", "--master_port", str(probe.getsockname()[1])]
+    return [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus", "2", *address, "--module"]

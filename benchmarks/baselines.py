@@ -1,66 +1,81 @@
-"""The plain transformers loops that flagprompt is timed against."""
+"""The plain transformers loops that flagprompt is timed against. They read the same tokens as it does."""
 
 import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
+from benchmarks.measuring import seconds
 from flagprompt.models.hardware import has_bf16
 
+MAX_LENGTH, TRAINING_BATCH = 256, 16
 
-class PetStyle:
-    """fp32, file order, padded to 256, and logits over the whole vocabulary at every position."""
 
-    def __init__(self, folder, records, device="cpu"):
+class PetStyleLoop:
+    """fp32 in file order, padded to 256 tokens, with logits over the whole vocabulary at every position."""
+
+    def __init__(self, folder: Path, records: Sequence[Any], device: str = "cpu") -> None:
         self.network = transformers.AutoModelForMaskedLM.from_pretrained(folder, use_kernels=False).to(device)
         self.tokenizer, self.device = transformers.AutoTokenizer.from_pretrained(folder), device
         self.rows = [[*record.before, self.tokenizer.mask_token_id, *record.after] for record in records]
         self.answers = [answer[0] for answer in records[0].answers]
-        self.targets = torch.tensor([record.target for record in records], device=device)
+        self.targets = torch.tensor([record.target for record in records], device=device)  # [rows, labels]
         self.optimizer = torch.optim.AdamW(self.network.parameters(), lr=1e-5, foreach=False)
 
-    def pad(self, rows):
-        return self.tokenizer.pad({"input_ids": rows}, padding="max_length", max_length=256, return_tensors="pt")
+    def pad(self, rows: list[list[int]]) -> Any:
+        return self.tokenizer.pad({"input_ids": rows}, padding="max_length", max_length=MAX_LENGTH, return_tensors="pt")
 
-    def scores(self, indices):
+    def logits(self, indices: Sequence[int]) -> torch.Tensor:  # [indices, labels]
         inputs = self.pad([self.rows[index] for index in indices]).to(self.device)
         return self.network(**inputs).logits[inputs["input_ids"] == self.tokenizer.mask_token_id][:, self.answers]
 
     @torch.no_grad()
-    def score(self, indices):
+    def score(self, indices: Sequence[int]) -> list[Any]:
         self.network.eval()
-        return [self.scores(indices[start : start + 8]).tolist() for start in range(0, len(indices), 8)]
+        return [self.logits(indices[start : start + 8]).tolist() for start in range(0, len(indices), 8)]
 
-    def step(self, indices):
+    def step(self, indices: Sequence[int]) -> None:
         self.network.train()
         for start in range(0, len(indices), 4):
             part = list(indices[start : start + 4])
-            (torch.nn.functional.cross_entropy(self.scores(part).float(), self.targets[part]) / 4).backward()
+            (torch.nn.functional.cross_entropy(self.logits(part).float(), self.targets[part]) / 4).backward()
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def seconds_to_score_a_row(self, most_rows: int | None = None) -> float:
+        indices = range(len(self.rows))[:most_rows]
+        self.score(range(1))
+        return seconds(self.score, indices) / len(indices)
 
-class Careful(PetStyle):
-    """The same in bf16 where there is that, sorted by length, and padded only to each batch's longest row."""
+    def seconds_to_train_on_a_row(self) -> float:
+        indices = range(len(self.rows))[:TRAINING_BATCH]
+        return seconds(self.step, indices) / len(indices)
 
-    def pad(self, rows):
+
+class CarefulLoop(PetStyleLoop):
+    """The same in bf16 where the device has it, sorted by length, and padded only to each batch's longest row."""
+
+    def pad(self, rows: list[list[int]]) -> Any:
         return self.tokenizer.pad({"input_ids": rows}, return_tensors="pt")
 
-    def scores(self, indices):
+    def logits(self, indices: Sequence[int]) -> torch.Tensor:
         with torch.autocast(self.device, torch.bfloat16, has_bf16(torch.device(self.device))):
-            return super().scores(indices)
+            return super().logits(indices)
 
-    def score(self, indices):
+    def score(self, indices: Sequence[int]) -> list[Any]:
         return super().score(sorted(indices, key=lambda index: len(self.rows[index])))
 
-    def step(self, indices):
+    def step(self, indices: Sequence[int]) -> None:
         super().step(sorted(indices, key=lambda index: len(self.rows[index])))
 
 
-def trainer_seconds(folder, records, **settings):
-    """One pass of transformers' Trainer over the rows, with dynamic padding and a label at the mask."""
-    loop = PetStyle(folder, records)
+def trainer_seconds(folder: Path, records: Sequence[Any], **settings: Any) -> float:
+    """One epoch of transformers' Trainer, with dynamic padding and a label at the mask."""
+    loop = PetStyleLoop(folder, records)
     answers = [loop.answers[index] for index in loop.targets.argmax(1)]
     rows = [
         {"input_ids": ids, "labels": [answer if token == loop.tokenizer.mask_token_id else -100 for token in ids]}

@@ -1,0 +1,98 @@
+"""`python -m benchmarks CASE [options]` runs one case, and `python -m benchmarks` lists them."""
+
+import argparse
+import logging
+import os
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.context import Context
+
+
+class Case(NamedTuple):
+    function: str  # MODULE.NAME in this package. It is imported only to be run, so that the list needs no torch.
+    summary: str
+    options: str = "data"  # keys of OPTIONS
+
+
+CASES = {
+    "auto": Case(
+        "auto.accuracy", "auto's accuracy on seven few-shot sets", "data only samples fast unlabeled precision"
+    ),
+    "setfit": Case(
+        "auto.against_setfit", "auto's speed and accuracy beside SetFit's", "data only precision environment"
+    ),
+    "fits-none": Case("auto.fits_none", "How well auto flags rows of labels that it never saw", "data only precision"),
+    "chart": Case("chart.draw", "Draw docs/accuracy-and-speed.png from the tables of the docs", ""),
+    "finetune": Case("finetuning.accuracy", "Accuracy on SST-2 and CB at the default settings", "data only"),
+    "choice-tasks": Case(
+        "finetuning.choice_tasks", "Whether COPA, WSC and ReCoRD fit their training rows", "data only"
+    ),
+    "sst2": Case("papers.sst2", "SST-2 as in LM-BFF, on a short schedule", "data only out dry_run"),
+    "superglue": Case("papers.superglue", "SuperGLUE from FewGLUE's 32 rows", "data only out dry_run"),
+    "pet": Case("papers.pet", "PET and iPET beside their single patterns", "data out dry_run"),
+    "pet-cost": Case("pet_cost.run", "The time and peak memory of a whole PET run", "data only"),
+    "precision": Case("precision.run", "How far bf16 moves probabilities from fp32's"),
+    "speed": Case(
+        "speed.run", "Scoring and training against plain transformers and the processor's limit", "data only"
+    ),
+    "harness": Case("harness.run", "Scores and speed against lm-evaluation-harness", "data only environment"),
+    "pipeline": Case("pipeline.run", "Zero-shot classification against transformers' pipeline", "data only"),
+    "overhead": Case("overhead.run", "Many answers, demonstrations, one text, start-up and tokenizing", "data only"),
+    "reading": Case("reading.run", "Reading a large file in each format, against a plain loop", "data only"),
+    "scaling": Case("scaling.run", "Time and memory on an input and on one ten times its size", "data only"),
+    "gpu": Case("gpu.run", "Scoring and training on a GPU against plain transformers", "data"),
+    "ranks": Case("ranks.run", "Memory, speed and start-up on two CPU ranks", "only"),
+    "rank-memory": Case("ranks.memory_formulas", "Bytes a parameter under ZeRO and tensor parallelism", "only"),
+}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "data": {
+        "type": lambda name: Path(name).resolve(),
+        "required": True,
+        "help": "A folder with superglue/, glue/, fewshot/ and multilabel/ in it.",
+    },
+    "only": {"nargs": "+", "metavar": "PART", "help": "Run only these data sets or parts. A wrong name lists them."},
+    "samples": {"type": int, "choices": (1, 2, 3), "help": "How many of a set's three training samples to use."},
+    "fast": {"action": "store_true", "help": "Train with --fast."},
+    "unlabeled": {"action": "store_true", "help": "Give auto each set's unlabeled rows too."},
+    "precision": {"choices": ("auto", "fp32", "bf16"), "help": "flagprompt's precision. The docs give fp32."},
+    "environment": {"type": Path, "help": "The other library's virtual environment. It is made if it is missing."},
+    "out": {"type": Path, "help": "Keep the results here, so that the same command goes on after an interruption."},
+    "dry_run": {"action": "store_true", "help": "Check the grids and list their cells."},
+    "smoke": {"action": "store_true", "help": "Only check that the case runs, with tiny random models and few rows."},
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="The measurements of docs/performance.md.")
+    commands = parser.add_subparsers(dest="case", metavar="CASE", title="cases")
+    for name, case in CASES.items():
+        command = commands.add_parser(name, help=case.summary, description=case.summary)
+        for option in (*case.options.split(), "smoke"):
+            command.add_argument(f"--{option.replace('_', '-')}", default=argparse.SUPPRESS, **OPTIONS[option])
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = build_parser()
+    options = vars(parser.parse_args(arguments))
+    if (name := options.pop("case")) is None:
+        parser.print_help()
+        return
+    if "data" in options and not options["data"].is_dir():
+        parser.error(f"{options['data']} is not a folder")
+
+    from benchmarks.measuring import machine
+
+    print(machine(), flush=True)
+    module, function = CASES[name].function.split(".")
+    with tempfile.TemporaryDirectory() as scratch:
+        getattr(import_module(f"benchmarks.{module}"), function)(Context(Path(scratch), **options))
+
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    logging.getLogger().addHandler(logging.NullHandler())  # flagprompt prints no log if the program has a handler
+    main()

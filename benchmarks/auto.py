@@ -1,0 +1,162 @@
+"""The method auto on the few-shot sets: its accuracy, its speed beside SetFit's, and its flags for unknown labels."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+
+import flagprompt.methods.auto  # noqa: F401 (so that no timing includes the import)
+from benchmarks.context import BERT, Context
+from benchmarks.measuring import timed
+from benchmarks.peers import ask_peer
+from flagprompt import Example, Task, fit, read_labelled
+from flagprompt.predictors.analysis import analyse
+from flagprompt.predictors.single import TorchScorer
+from flagprompt.tasks.data.infer_task import new_task
+
+SINGLE_LABEL = ("sst5", "cr", "emotion", "agnews", "trec", "banking77")
+SETS = (*SINGLE_LABEL, "goemotions")
+SETFIT_MODEL = "sentence-transformers/paraphrase-mpnet-base-v2"
+SETFIT_MOST_STEPS = {"banking77": 150, "goemotions": 150}
+
+
+def _load(context: Context, name: str, sample: int = 0) -> tuple[Task, list[Example], list[Example]]:
+    """A set's task, one of its training samples, and its test rows."""
+    folder, train = (f"fewshot/{name}", f"train-{sample}") if name in SINGLE_LABEL else (f"multilabel/{name}", "train")
+    task, rows = read_labelled(context.data / folder / f"{train}.csv")
+    return task, rows, context.read(task, f"{folder}/test.csv")
+
+
+class Outcome(NamedTuple):
+    score: float  # accuracy or micro-F1, in %
+    estimate: float  # auto's own, in %
+    is_in_interval: bool
+    calibration_error: float
+    models: str
+
+
+def accuracy(context: Context) -> None:
+    outcomes = {}
+    for name in context.selected(SETS):
+        with _cached_model_outputs():
+            samples = range(context.samples if name in SINGLE_LABEL else 1)
+            outcomes[name] = runs = [_fit_and_test(context, name, sample) for sample in samples]
+        for sample, run in enumerate(runs):
+            context.report(f"{name}, sample {sample}, with {run.models}", f"{run.score:.1f}")
+        _summarize(context, name, runs, is_single_label=name in SINGLE_LABEL)
+    if outcomes.keys() >= set(SINGLE_LABEL):
+        _summarize(context, "the six sets", [run for name in SINGLE_LABEL for run in outcomes[name]])
+
+
+def _fit_and_test(context: Context, name: str, sample: int) -> Outcome:
+    task, train, test = _load(context, name, sample)
+    has_unlabeled = context.unlabeled and name in SINGLE_LABEL
+    unlabeled = context.read(task, f"fewshot/{name}/unlabeled.csv") if has_unlabeled else ()
+    predictor = fit(task, train, unlabeled=unlabeled, **context.auto_options(context.fast))
+    predictions, estimate = predictor.predict(test), predictor.training["estimate"]
+    score = predictor.evaluate(test, predictions=predictions).metrics[task.metric_names[0]]
+    return Outcome(
+        100 * score,
+        100 * estimate["value"],
+        estimate["low"] <= score <= estimate["high"],
+        analyse(task, test, predictions).calibration_error,
+        " + ".join(part.model.source.name.rpartition("/")[2] for part in predictor.parts),
+    )
+
+
+def _summarize(context: Context, name: str, runs: list[Outcome], is_single_label: bool = True) -> None:
+    context.report(f"{name}: {'accuracy' if is_single_label else 'micro-F1'}", f"{fmean(r.score for r in runs):.1f}")
+    context.report(f"{name}: own estimate", f"{fmean(run.estimate for run in runs):.1f}")
+    held = sum(run.is_in_interval for run in runs)
+    context.report(f"{name}: runs whose 95% interval holds their test score", f"{held} of {len(runs)}")
+    if is_single_label:
+        context.report(f"{name}: calibration error", f"{fmean(run.calibration_error for run in runs):.3f}")
+
+
+@contextmanager
+def _cached_model_outputs() -> Iterator[None]:
+    """The models are frozen, so a set's three runs need only one forward pass for each test row."""
+    read, known = TorchScorer.read, {}
+
+    def cached_read(scorer: TorchScorer, batch: Any, options: Any, advance: Any, states: bool = False) -> list[Any]:
+        keys = [(scorer.model.source.name, states, (*row.before,), (*row.after,), row.answers) for row in batch.records]
+        new = {key: row for key, row in zip(keys, batch.records, strict=True) if key not in known}
+        known.update(zip(new, read(scorer, batch.of(new.values()), options, advance, states), strict=True))
+        return [known[key] for key in keys]
+
+    with patch.object(TorchScorer, "read", cached_read):
+        yield
+
+
+def against_setfit(context: Context) -> None:
+    for name in context.selected(SETS):
+        task, train, test = _load(context, name)
+        context.report(f"{name}: test rows", str(len(test)))
+        ours = {}
+        for who, is_fast in (("auto", False), ("auto --fast", True)):
+            predictor, fitting = timed(fit, task, train, **context.auto_options(is_fast))
+            predictions, predicting = timed(predictor.predict, test)
+            score = predictor.evaluate(test, predictions=predictions).metrics[task.metric_names[0]]
+            ours[is_fast] = _report_times(context, f"{name}, {who}", score, fitting, predicting)
+        if (setfit := _setfit(context, name, task, train, test)) is not None:
+            fitting, predicting = _report_times(context, f"{name}, SetFit", *setfit)
+            context.compare(f"{name}: fitting, times SetFit's speed", fitting / ours[False][0], least=20)
+            context.compare(f"{name}: predicting, times SetFit's speed", predicting / ours[False][1], least=1)
+            context.compare(
+                f"{name}: predicting with --fast, times SetFit's speed", predicting / ours[True][1], least=3
+            )
+
+
+def _report_times(context: Context, name: str, score: float, fitting: float, predicting: float) -> tuple[float, float]:
+    context.report(name, f"{score:.1%}; fitting {fitting:.1f} s, predicting {predicting:.1f} s")
+    return fitting, predicting
+
+
+def _setfit(
+    context: Context, name: str, task: Task, train: list[Example], test: list[Example]
+) -> tuple[float, float, float] | None:
+    """SetFit's accuracy or micro-F1, and its seconds to fit and to predict."""
+
+    def targets(rows: list[Example]) -> list[Any]:
+        if task.is_multi_label:
+            return [[int(label in row.label) for label in task.labels] for row in rows]
+        return [task.labels.index(row.label) for row in rows]
+
+    answer = ask_peer(
+        context,
+        "setfit",
+        model=context.model(BERT) if context.smoke else SETFIT_MODEL,
+        multi_target_strategy="one-vs-rest" if task.is_multi_label else None,
+        max_steps=context.size(SETFIT_MOST_STEPS.get(name, -1), 2),
+        train={"text": [row.fields["text"] for row in train], "label": targets(train)},
+        texts=[row.fields["text"] for row in test],
+    )
+    if answer is None:
+        return None
+    pair = targets(test), answer["predictions"]
+    score = f1_score(*pair, average="micro") if task.is_multi_label else accuracy_score(*pair)
+    return score, answer["fit"], answer["predict"]
+
+
+def fits_none(context: Context) -> None:
+    """Out-of-distribution detection: train without a quarter of the labels, and predict the two other samples."""
+    for name in context.selected(("agnews", "trec", "emotion", "banking77")):
+        task, train, _ = _load(context, name)
+        others = [row for sample in (1, 2) for row in task.read(context.data / f"fewshot/{name}/train-{sample}.csv")]
+        held_out = random.Random(0).sample(task.labels, max(1, len(task.labels) // 4))
+        known = [label for label in task.labels if label not in held_out]
+        predictor = fit(new_task(known), [row for row in train if row.label in known], **context.auto_options())
+        predictions = predictor.predict([row.fields for row in others])
+        is_known = np.array([row.label in known for row in others])
+        is_flagged = np.array([each.doubt == "fits none" for each in predictions])
+        for kind, chosen in (("held-out", ~is_known), ("known", is_known)):
+            context.report(
+                f"{name}: flagged, of {chosen.sum()} rows of {kind} labels", f"{is_flagged[chosen].mean():.0%}"
+            )
+        area = roc_auc_score(is_known, [each.fit for each in predictions])
+        context.report(f"{name}: area under the ROC curve", f"{area:.2f}")

@@ -1,0 +1,72 @@
+"""The README's chart of accuracy against speed, drawn from the tables of docs/performance.md."""
+
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from benchmarks import ROOT
+from benchmarks.context import Context
+from benchmarks.published import figure
+
+CHART = ROOT / "docs/accuracy-and-speed.png"
+# The sets on which both accuracy and speed were measured.
+TITLES = {"CR": "CR: product reviews, 2 labels", "TREC": "TREC: questions, 6 labels*"}
+NOTE = (
+    "8 training rows a label and 500 test rows, on two CPU cores in fp32. "
+    "Accuracy is the mean of three training samples (SetFit: one),\nand has a standard error of about 2 points. "
+    "*The default's language model, FLAN-T5, was trained on TREC."
+)
+
+
+class Point(NamedTuple):
+    name: str
+    rows_a_second: float
+    accuracy: float
+
+
+def points(dataset: str) -> list[Point]:
+    setfit = figure("Test rows", dataset) / figure("SetFit's predicting, seconds", dataset)
+
+    def ours(name: str, row: str) -> Point:
+        return Point(
+            name, setfit * figure(f"Predicting with {row}, times SetFit's speed", dataset), figure(row, dataset)
+        )
+
+    return [
+        ours("flagprompt", "auto"),
+        ours("flagprompt --fast", "auto `--fast`"),
+        Point("SetFit", setfit, figure("SetFit", dataset)),
+    ]
+
+
+def draw(context: Context) -> None:
+    chart = Figure(figsize=(8.4, 3.7), layout="constrained")
+    panels = chart.subplots(1, len(TITLES), sharex=True, sharey=True)
+    styles = [("#1f5fa8", "o", 9), ("#1f5fa8", "D", 9), ("#b4530a", "s", -9)]  # color, marker, the label's offset
+    for panel, (dataset, title) in zip(panels, TITLES.items(), strict=True):
+        for point, (color, marker, offset) in zip(points(dataset), styles, strict=True):
+            panel.scatter(point.rows_a_second, point.accuracy, s=60, color=color, marker=marker, zorder=3)
+            panel.annotate(
+                f"{point.name}\n{point.accuracy:.1f}%, {point.rows_a_second:.0f} rows/s",
+                (point.rows_a_second, point.accuracy),
+                xytext=(0, offset),
+                textcoords="offset points",
+                ha="center",
+                va="bottom" if offset > 0 else "top",
+                color=color,
+                fontsize=9,
+            )
+        panel.set(xscale="log", xlabel="Rows predicted a second (log scale)")
+        panel.set_title(title, fontsize=11)
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.minorticks_off()
+        panel.margins(x=0.25)
+        panel.grid(color="0.92")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel="Accuracy, %", ylim=(60, 100))
+    chart.supxlabel(NOTE, fontsize=8, color="0.35")
+    path = context.scratch / CHART.name if context.smoke else CHART
+    chart.savefig(path, dpi=150)
+    print(f"wrote {path}")

@@ -1,0 +1,65 @@
+"""The methods beside their papers' results. Each case runs grids from the folder experiments/."""
+
+import csv
+import os
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from benchmarks.context import Context
+from flagprompt import load_task, run_experiment
+from flagprompt.experiments.reports import markdown
+
+GRIDS = Path(__file__).with_name("experiments")
+
+
+def sst2(context: Context) -> None:
+    for sample in (0, 1):
+        rows = load_task("sst5").read(context.data / f"fewshot/sst5/train-{sample}.csv")
+        # "very positive" becomes "positive", as in SST-2, which has no neutral sentences.
+        polar = [(row.fields["text"], row.label.split()[-1]) for row in rows if row.label != "neutral"]
+        with (context.scratch / f"train-{sample}.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([("sentence", "label"), *polar])
+    _run_grids(context, "sst2", "sst2-sentences", SENTENCES=str(context.scratch))
+
+
+def superglue(context: Context) -> None:
+    _run_grids(context, "superglue", "superglue-long")
+
+
+def pet(context: Context) -> None:
+    _run_grids(context, "pet")
+
+
+def _run_grids(context: Context, *names: str, **variables: str) -> None:
+    for name in context.selected(names):
+        grid = tomllib.loads((GRIDS / f"{name}.toml").read_text("utf-8"))
+        if context.smoke:
+            _shrink(context, grid)
+        with patch.dict(os.environ, DATA=str(context.data), **variables):
+            results = run_experiment(grid, (context.out or context.scratch) / name, dry_run=context.dry_run)
+        if not context.dry_run:
+            print(markdown(results))
+        for cell in results:
+            title = ", ".join(f"{key} {cell[key]}" for key in ("pattern", "seed") if cell[key] is not None)
+            shown = cell["error"] or cell["status"]
+            if cell["metrics"]:
+                shown = f"{_percentages(cell['metrics'])}; on its own rows {_percentages(cell['training_metrics'])}"
+            context.report(f"{name}: {cell['task']}, {cell['method']}, {title}", shown)
+        if any(cell["status"] == "failed" for cell in results):
+            sys.exit(f"error: some cells of {name} failed")
+
+
+def _percentages(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.1%}" for name, value in metrics.items()) or "none"
+
+
+def _shrink(context: Context, grid: dict[str, Any]) -> None:
+    grid |= {"models": [context.model(name) for name in grid["models"]], "shots": [1], "most_evaluation_rows": 4}
+    if any("unlabeled" in task for task in grid["tasks"]):
+        grid["most_unlabeled_rows"] = 16
+    for options in (owner.get("options", {}) for owner in (grid, *grid["tasks"])):
+        options |= dict.fromkeys(options.keys() & {"steps", "student_steps", "batch_size"}, 1)
+        options.pop("max_length", None)  # a tiny model's tokens are mostly single letters
