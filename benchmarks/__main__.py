@@ -1,8 +1,6 @@
 """`python -m benchmarks CASE [options]` runs one case, and `python -m benchmarks` lists them."""
 
 import argparse
-import logging
-import os
 import tempfile
 from importlib import import_module
 from pathlib import Path
@@ -84,8 +82,9 @@ def main(arguments: list[str] | None = None) -> None:
     if "data" in options and not options["data"].is_dir():
         parser.error(f"{options['data']} is not a folder")
 
-    from benchmarks.measuring import machine
+    from benchmarks.measuring import machine, silence_logs
 
+    silence_logs()
     print(machine(), flush=True)
     module, function = CASES[name].function.split(".")
     with tempfile.TemporaryDirectory() as scratch:
@@ -93,6 +92,4 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    logging.getLogger().addHandler(logging.NullHandler())  # flagprompt prints no log if the program has a handler
     main()

@@ -12,7 +12,7 @@ from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 import flagprompt.methods.auto  # noqa: F401 (so that no timing includes the import)
 from benchmarks.context import BERT, Context
-from benchmarks.measuring import timed
+from benchmarks.measuring import in_own_process, timed
 from benchmarks.peers import ask_peer
 from flagprompt import Example, Task, fit, read_labelled
 from flagprompt.predictors.analysis import analyse
@@ -93,35 +93,39 @@ def _cached_model_outputs() -> Iterator[None]:
         yield
 
 
+class Timing(NamedTuple):
+    score: float  # accuracy or micro-F1
+    fitting: float  # seconds, with the loading of the models
+    predicting: float
+
+
 def against_setfit(context: Context) -> None:
     for name in context.selected(SETS):
         task, train, test = _load(context, name)
         context.report(f"{name}: test rows", str(len(test)))
-        ours = {}
-        for who, is_fast in (("auto", False), ("auto --fast", True)):
-            predictor, fitting = timed(fit, task, train, **context.auto_options(is_fast))
-            predictions, predicting = timed(predictor.predict, test)
-            score = predictor.evaluate(test, predictions=predictions).metrics[task.metric_names[0]]
-            ours[is_fast] = _report_times(context, f"{name}, {who}", score, fitting, predicting)
-        if (setfit := _setfit(context, name, task, train, test)) is not None:
-            fitting, predicting = _report_times(context, f"{name}, SetFit", *setfit)
-            context.compare(f"{name}: fitting, times SetFit's speed", fitting / ours[False][0], least=20)
-            context.compare(f"{name}: predicting, times SetFit's speed", predicting / ours[False][1], least=1)
-            context.compare(
-                f"{name}: predicting with --fast, times SetFit's speed", predicting / ours[True][1], least=3
-            )
+        default, fast = (
+            in_own_process(_time_auto, context, name, context.auto_options(is_fast), preloaded=context.smoke)
+            for is_fast in (False, True)
+        )
+        setfit = _time_setfit(context, name, task, train, test)
+        for who, timing in (("auto", default), ("auto --fast", fast), ("SetFit", setfit)):
+            if timing:
+                context.report(f"{name}, {who}", "{:.1%}; fitting {:.1f} s, predicting {:.1f} s".format(*timing))
+        if setfit:
+            title = f"{name}, times SetFit's speed"
+            context.compare(f"{title}: fitting", setfit.fitting / default.fitting, least=20)
+            context.compare(f"{title}: predicting", setfit.predicting / default.predicting, least=1)
+            context.compare(f"{title}: predicting with --fast", setfit.predicting / fast.predicting, least=3)
 
 
-def _report_times(context: Context, name: str, score: float, fitting: float, predicting: float) -> tuple[float, float]:
-    context.report(name, f"{score:.1%}; fitting {fitting:.1f} s, predicting {predicting:.1f} s")
-    return fitting, predicting
+def _time_auto(context: Context, name: str, options: dict[str, Any]) -> Timing:
+    task, train, test = _load(context, name)
+    predictor, fitting = timed(fit, task, train, **options)
+    predictions, predicting = timed(predictor.predict, test)
+    return Timing(predictor.evaluate(test, predictions=predictions).metrics[task.metric_names[0]], fitting, predicting)
 
 
-def _setfit(
-    context: Context, name: str, task: Task, train: list[Example], test: list[Example]
-) -> tuple[float, float, float] | None:
-    """SetFit's accuracy or micro-F1, and its seconds to fit and to predict."""
-
+def _time_setfit(context: Context, name: str, task: Task, train: list[Example], test: list[Example]) -> Timing | None:
     def targets(rows: list[Example]) -> list[Any]:
         if task.is_multi_label:
             return [[int(label in row.label) for label in task.labels] for row in rows]
@@ -140,7 +144,7 @@ def _setfit(
         return None
     pair = targets(test), answer["predictions"]
     score = f1_score(*pair, average="micro") if task.is_multi_label else accuracy_score(*pair)
-    return score, answer["fit"], answer["predict"]
+    return Timing(score, answer["fit"], answer["predict"])
 
 
 def fits_none(context: Context) -> None:

@@ -29,6 +29,11 @@ def machine() -> str:
     return f"{processor}; torch {torch.__version__}, transformers {transformers.__version__}"
 
 
+def silence_logs() -> None:
+    transformers.logging.disable_progress_bar()
+    logging.getLogger().addHandler(logging.NullHandler())  # flagprompt prints no log if the program has a handler
+
+
 def timed(function: Callable[..., T], *arguments: Any, **keywords: Any) -> tuple[T, float]:
     """A call's result and its seconds."""
     start = time.perf_counter()
@@ -55,19 +60,22 @@ class Cost(NamedTuple):
         return self.peak_mb - self.start_mb
 
 
-def cost_of(function: Callable[..., Any], *arguments: Any, preloaded: bool = True) -> Cost:
-    """Make a call in a process of its own, so that the peak memory is that of this call alone.
+def in_own_process(function: Callable[..., T], *arguments: Any, preloaded: bool = True) -> T:
+    """Make a call in a new process, where no earlier call has taken memory or warmed a cache.
 
     With `preloaded`, the process is forked from one that has imported the libraries, which leaves their cost out.
     """
     processes = multiprocessing.get_context("forkserver" if preloaded else "spawn")
     processes.set_forkserver_preload(_PRELOADED)
-    with ProcessPoolExecutor(1, processes) as pool:
-        return pool.submit(_measure, function, *arguments).result()
+    with ProcessPoolExecutor(1, processes, initializer=silence_logs) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def cost_of(function: Callable[..., Any], *arguments: Any, preloaded: bool = True) -> Cost:
+    return in_own_process(_measure, function, *arguments, preloaded=preloaded)
 
 
 def _measure(function: Callable[..., Any], *arguments: Any) -> Cost:
-    logging.getLogger().addHandler(logging.NullHandler())
     start = megabytes("VmRSS")
     with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
         return Cost(seconds(function, *arguments), start, megabytes())

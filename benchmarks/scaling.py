@@ -38,7 +38,7 @@ def run(context: Context) -> None:
         config = transformers.AutoConfig.from_pretrained(context.model(BERT), **TINY)
         transformers.AutoModelForMaskedLM.from_config(config).save_pretrained("model")
         transformers.AutoTokenizer.from_pretrained(context.model(BERT)).save_pretrained("model")
-        ClozeClassifier(embedding_model="model", precision="fp32").fit(texts[:40], list(TASK.labels) * 8).save("run")
+        ClozeClassifier(embedding_model="model").fit(texts[:40], list(TASK.labels) * 8).save("run")
         for name in names:
             unit, size, prepare, work = workloads[name]
             size, costs = context.size(size, 10), []
@@ -110,7 +110,10 @@ def _train(*flags: str) -> None:
 
 
 def _classify(one_by_one: bool = False) -> None:
-    classifier, texts = ClozeClassifier.load("run"), [row.fields["text"] for row in TASK.read("rows.csv")]
+    classifier, texts = (
+        ClozeClassifier.load("run", precision="fp32"),
+        [row.fields["text"] for row in TASK.read("rows.csv")],
+    )
     for part in zip(texts) if one_by_one else [texts]:
         classifier.predict_proba(part)
 

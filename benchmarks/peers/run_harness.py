@@ -16,7 +16,8 @@ if (output_matrix := load_file(Path(request["model"]) / "model.safetensors").get
     harness.model.lm_head.weight = torch.nn.Parameter(output_matrix)
 
 pairs, seconds = [(None, context, answer) for context, answer in request["pairs"]], []
-for harness.batch_size_per_gpu in request["batch_sizes"]:
+for size in request["batch_sizes"]:
+    harness.batch_size_per_gpu = size
     harness._loglikelihood_tokens(pairs[:1], disable_tqdm=True)
     start = time.perf_counter()
     results = harness._loglikelihood_tokens(pairs, disable_tqdm=True)
