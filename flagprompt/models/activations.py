@@ -10,13 +10,17 @@ from flagprompt.errors import FlagpromptError
 
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
+    """A network's transformer blocks."""
     modules = list(network.modules())
     layers: list[nn.Module] = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     return layers or [module for module in modules if type(module).__name__.endswith(("Layer", "Block"))]
 
 
 def set_checkpointing(network: nn.Module, enabled: bool) -> None:
-    """Not transformers' own switch, which leaves out ALBERT and goes by different names in supported versions."""
+    """Wrap each block in torch's `checkpoint`, or unwrap it.
+
+    transformers' own switch leaves out ALBERT, and has different names in the supported versions.
+    """
     layers = layers_of(network)
     if enabled and not layers:
         raise FlagpromptError(f"{type(network).__name__} has no layers whose activations could be checkpointed")

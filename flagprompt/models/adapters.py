@@ -1,4 +1,4 @@
-"""Parameter-efficient training: peft's modules, put into a network that keeps its class."""
+"""Parameter-efficient fine-tuning with LoRA, IA3 or P-tuning. peft's modules are injected, with no wrapper model."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,7 @@ _PROMPT_ENCODER_WIDTH = 128
 
 
 def attach(adapter: Adapter, network: Any, saved: Path | None, trains_head: bool) -> None:
-    """Only the adapter's weights will be trained, and with `trains_head`, those of a classification head."""
+    """Freeze a network and add an adapter, new or from the file `saved`. `trains_head` unfreezes its head."""
     body = {id(each) for name, each in network.base_model.named_parameters() if "pooler" not in name}
     head = [each for each in network.parameters() if trains_head and id(each) not in body]
     network.requires_grad_(False)
@@ -42,6 +42,7 @@ def attach(adapter: Adapter, network: Any, saved: Path | None, trains_head: bool
 
 
 def save_trained(network: nn.Module, path: Path) -> None:
+    """Write only the trainable tensors."""
     path.parent.mkdir()
     save_file({name: each.detach().cpu().contiguous() for name, each in _trained(network).items()}, path)
 
@@ -71,15 +72,15 @@ def _inject(network: nn.Module, adapter: Adapter) -> None:
         for name, module in network.named_modules()
         if id(module) in inside and isinstance(module, nn.Linear | Conv1D)
     }
-    last = [name for name in matrices if re.search(_FEED_FORWARD, name)]
+    feed_forward = [name for name in matrices if re.search(_FEED_FORWARD, name)]
     targets = (
         list(matrices)
         if adapter.kind == "lora"
-        else last and last + [n for n in matrices if re.search(_KEYS_AND_VALUES, n)]
+        else feed_forward and feed_forward + [n for n in matrices if re.search(_KEYS_AND_VALUES, n)]
     )
     if not targets:
         raise FlagpromptError(f"{adapter.kind} finds none of its layers in a {type(network).__name__}")
-    # Whole paths, since peft would take a list's names for the ends of others.
+    # A regular expression of whole paths, since peft matches the names in a list as suffixes.
     shared: dict[str, Any] = {
         "target_modules": "|".join(map(re.escape, targets)),
         "fan_in_fan_out": isinstance(matrices[targets[0]], Conv1D),
@@ -87,12 +88,12 @@ def _inject(network: nn.Module, adapter: Adapter) -> None:
     if adapter.kind == "lora":
         config: Any = peft.LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, **shared)  # type: ignore[arg-type]
     else:
-        config = peft.IA3Config(feedforward_modules="|".join(map(re.escape, last)), **shared)
+        config = peft.IA3Config(feedforward_modules="|".join(map(re.escape, feed_forward)), **shared)
     peft.inject_adapter_in_model(config, network)
 
 
 def _add_soft_prompt(network: Any, length: int) -> None:
-    """P-tuning (Liu et al., 2021): a small network gives the vectors that stand where the ids are negative."""
+    """P-tuning (Liu et al., 2021): a small network gives a soft prompt, which negative token ids look up."""
     import peft
 
     words = network.get_input_embeddings().weight
@@ -109,6 +110,8 @@ def _add_soft_prompt(network: Any, length: int) -> None:
 
 
 class _WithSoftPrompt:
+    """An embedding layer's `forward`, from [rows, columns] ids to [rows, columns, width]."""
+
     def __init__(self, table: nn.Embedding, encoder: nn.Module, length: int) -> None:
         self.table, self.encoder, self.length = table, encoder, length
 

@@ -1,4 +1,4 @@
-"""What every model shares: weights that load late, onto chosen hardware, and that can be saved."""
+"""`Model`: what all models share, which is lazy loading, placement on a device, adapters and saving."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
@@ -38,10 +38,12 @@ class TokenScores(NamedTuple):
 
 @dataclass
 class ClozeOutput:
+    """What a forward pass returns. Only `scores` and `valid` are always there."""
+
     scores: Tensor  # [examples, answers] in fp32; -inf where not valid
     valid: Tensor  # [examples, answers]; False past the end of an example's answers
-    states: Tensor | None = None  # [examples, width]: what the output layer reads at the blank
-    logits: Tensor | None = None  # [positions, vocabulary]
+    states: Tensor | None = None  # [examples, width]: the last hidden state at the blank
+    logits: Tensor | None = None  # [positions, vocabulary]: at the positions in `logits_at`
     token_scores: TokenScores | None = None  # unless the batch is single-token
     context: Tensor | None = None  # [examples, width]: the mean of an encoder's states; it comes with `states`
 
@@ -52,13 +54,16 @@ class ClozeOutput:
 
 
 class Placement(Protocol):
-    """Weights that are spread over ranks. Each pass through the network goes by way of `run`."""
+    """Manages weights that are sharded over ranks. Every forward pass goes through its `run`."""
 
     def run(self, work: Callable[[], Tensor]) -> Tensor: ...
 
 
 class Model(nn.Module, ABC):
-    """No weights are read until something needs them, so that bad input fails first and an engine can shard them."""
+    """A transformers model, called its *network*, with its tokenizer and its family.
+
+    The weights load lazily. So bad input fails before they are read, and an engine can shard them as it reads them.
+    """
 
     kind: ClassVar[str]  # its name in a run folder
 
@@ -67,28 +72,30 @@ class Model(nn.Module, ABC):
         self.source, self.family, self.tokenizer = source, family, tokenizer
         self.tokenizer_path: Path | None = None  # if the tokenizer is not the checkpoint's own
         self.hardware = Hardware(torch.device("cpu"), "fp32")
-        self.trained_as: str | None = None  # names the training that changed the weights since they were read
+        self.trained_as: str | None = None  # identifies the training, if any, that has changed the weights
         self.placement: Placement | None = None
         self.adapter: Adapter | None = None
         self._adapter_file: Path | None = None
         self._network: Any = None
         self._cache: dict[Hashable, tuple[list[int], Any]] = {}
-        self._is_whole = True  # False if what is in memory is a shard, or has lost digits
+        self._is_whole = True  # False if the network in memory is a shard, or was cast to a lower precision
         self.eval()
 
     @abstractmethod
-    def _load(self) -> nn.Module: ...
+    def _load(self) -> nn.Module:
+        """Read the network from its files, with no patches and no adapter."""
 
     @abstractmethod
-    def forward(self, batch: Batch, states: bool = False) -> ClozeOutput: ...
+    def forward(self, batch: Batch, states: bool = False) -> ClozeOutput:
+        """Score every answer of every record. With `states`, also return the hidden states."""
 
     @abstractmethod
     def shape(self, batch: Batch, record: Record) -> Shape:
-        """The room that a record takes up in a batch of this sort."""
+        """The rows and columns that a record would take up in this batch, for planning batches."""
 
     @property
     def network(self) -> Any:
-        """The transformers model."""
+        """The transformers model. The first use loads its weights."""
         if self._network is None:
             self.materialize(self.hardware, trainable=True)
         return self._network
@@ -104,38 +111,38 @@ class Model(nn.Module, ABC):
 
     @property
     def checksum(self) -> str:
-        """Differs between any two models that could score differently. Large weights take a while to hash."""
+        """A hash of the files and of any training or adapter. It is slow for a large folder, which it reads whole."""
         start = self.trained_as or (self._adapter_file and fingerprint(self._adapter_file))
         described = (self.files_checksum, start, self.tokenizer.form.legacy_frame)
         return sha256(repr(described).encode()).hexdigest()[:16]
 
     @property
     def files_checksum(self) -> str:
-        """Of the checkpoint and the tokenizer that it was read from. The hub's commit stands for its files."""
+        """A hash of the checkpoint's and the tokenizer's files. For a hub model, its commit stands in for them."""
         own = self.source.revision or fingerprint(self.source.folder)
         return own if self.tokenizer_path is None else f"{own}+{fingerprint(self.tokenizer_path)}"
 
     @property
     def identity(self) -> str:
-        """What settings of format 1 have in place of `checksum`. It can miss a change."""
+        """The sampled hash that format 1 stored in place of `checksum`. It can miss a change."""
         start = self._adapter_file and sha256(self._adapter_file.read_bytes()).hexdigest()[:16]
         weights = self.trained_as or start or sampled_fingerprint(network_folder(self.source.folder))
-        # Work that was begun with other tokens around the input is other work.
+        # A checkpoint of format 1 mustn't be resumed if the special tokens around the input have changed since.
         now, then = (
             (each.frame, self.family.decoder_opening(each))
-            for each in (self.tokenizer, self._reformed(legacy_frame=True))
+            for each in (self.tokenizer, self._tokenizer_with(legacy_frame=True))
         )
         return weights if now == then else f"{weights}-reframed"
 
     def use_legacy_frame(self) -> None:
-        """Frame inputs as a run of format 1 was fitted on them."""
-        self.tokenizer = self._reformed(legacy_frame=True)
+        """Put the special tokens around each input that a run of format 1 was fitted with."""
+        self.tokenizer = self._tokenizer_with(legacy_frame=True)
 
-    def _reformed(self, **changes: Any) -> TokenizerAdapter:
+    def _tokenizer_with(self, **changes: Any) -> TokenizerAdapter:
         return TokenizerAdapter(self.tokenizer.vocabulary, replace(self.tokenizer.form, **changes))
 
     def read_network(self) -> Any:
-        """A new network whose weights are mapped from the files, as stored. They take no memory until they change."""
+        """A new network, with its patches and adapter. Its weights are memory-mapped, in their stored dtype."""
         # New weights follow torch's seed, and leave its generator where the caller had it.
         with located(self.source.name), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             network: Any = self._load()
@@ -153,31 +160,31 @@ class Model(nn.Module, ABC):
             raise FlagpromptError("an adapter goes on a model as it was loaded, and this one has changed since")
         self.adapter, self._adapter_file, self._network = adapter, saved_in and saved_in / ADAPTER_FILE, None
         if adapter.soft_tokens:
-            self.tokenizer = self._reformed(soft_tokens=adapter.soft_tokens)
+            self.tokenizer = self._tokenizer_with(soft_tokens=adapter.soft_tokens)
 
     def whole_network(self) -> Any:
         """The network in memory if there is a whole one, else one from the files."""
         return self._network if self._network is not None and self._is_whole else self.read_network()
 
     def materialize(self, hardware: Hardware, trainable: bool = False) -> None:
-        """Put the weights on a device. Those read only for scoring are kept in its precision."""
+        """Load the weights onto a device. Unless `trainable`, matrices may be cast to the hardware's precision."""
         if hardware.precision == "int8" and not self.family.fast_paths:
             raise FlagpromptError(f"int8 is one of the fast paths, which {fastpaths.SWITCH}=0 turns off")
         is_usable = self._is_whole or not (trainable or self.placement)
         if self._network is not None and is_usable and hardware == self.hardware:
             return
         network = self.whole_network()
-        is_narrow = network is not self._network and not trainable and hardware.dtype != torch.float32
-        hardware.place(network, is_narrow)
-        self.hold(network, hardware, is_whole=not is_narrow)
+        is_cast = network is not self._network and not trainable and hardware.dtype != torch.float32
+        hardware.place(network, is_cast)
+        self.hold(network, hardware, is_whole=not is_cast)
 
     def hold(self, network: Any, hardware: Hardware, is_whole: bool, placement: Placement | None = None) -> None:
-        """With a network of None, the weights are read again when they are next needed."""
+        """Replace the network in memory. With None, the weights are read again when they are next needed."""
         self._network, self.hardware, self._is_whole, self.placement = network, hardware, is_whole, placement
         self._cache = {}
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Something that is made from the weights, and kept until they change."""
+        """Memoize something that is computed from the weights, such as their int8 copy, until they change."""
         versions = [parameter._version for parameter in self.network.parameters()]
         if (known := self._cache.get(key)) is None or known[0] != versions:
             known = versions, make()
@@ -186,6 +193,7 @@ class Model(nn.Module, ABC):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Turn dropout off for the length of a block."""
         if not self.training:
             yield
             return
@@ -196,7 +204,7 @@ class Model(nn.Module, ABC):
             self.train()
 
     def move_to(self, folder: Path) -> None:
-        """Read from a folder that `save` wrote, from now on."""
+        """From now on, read the weights from a folder that `save` wrote."""
         if self.adapter is not None:
             self._adapter_file = folder.resolve() / ADAPTER_FILE
             return
@@ -209,7 +217,11 @@ class Model(nn.Module, ABC):
         self.tokenizer_path = None
 
     def save(self, folder: Path) -> None:
-        """Write a folder that transformers can load too, or with an adapter, only what is trained."""
+        """Write the weights and the tokenizer as transformers does. With an adapter, write only what is trained.
+
+        Args:
+            folder: Where to write them. To keep a whole classifier, use its predictor's `save` instead.
+        """
         if self.adapter is not None:
             save_trained(self.whole_network(), folder / ADAPTER_FILE)
             return
@@ -217,12 +229,12 @@ class Model(nn.Module, ABC):
         self.tokenizer.vocabulary.save(folder)
 
     def _run(self, work: Callable[[], Tensor]) -> Tensor:
-        """One pass through the network."""
+        """Run one forward pass under autocast, and across the ranks if the weights are sharded."""
         with self.hardware.autocast():
             return work() if self.placement is None else self.placement.run(work)
 
     def _fit_embeddings(self, network: Any) -> None:
-        """Give the adapter's added tokens a row each."""
+        """Grow the embedding matrix by a row for each command token that the tokenizer adapter added."""
         rows = network.config.get_text_config().vocab_size
         vocabulary = self.tokenizer.vocabulary
         if set(range(rows, vocabulary.size)) - vocabulary.reserved:

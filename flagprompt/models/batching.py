@@ -1,4 +1,4 @@
-"""Groups records of like length into batches, by a budget of tokens."""
+"""Dynamic batching: records are sorted by length, and grouped by a budget of tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +13,10 @@ from flagprompt.utils.reporting import log
 
 @dataclass
 class TokenBudget:
+    """The limits on one batch."""
+
     tokens: int  # in a batch, padding included
-    padding: int  # past this much, one more forward pass costs less than the padding would
+    padding: int  # tokens of padding; past this many, one more forward pass is cheaper
     examples: int | None = None
 
     @classmethod
@@ -39,7 +41,7 @@ class TokenBudget:
         return batches
 
     def shrink(self, shapes: Sequence[Shape]) -> None:
-        """Make room after a batch of these shapes ran out of memory."""
+        """Halve the budget after a batch of these shapes ran out of memory."""
         if current_launch() is not None:
             raise out_of_memory_on_ranks()
         if len(shapes) == 1:

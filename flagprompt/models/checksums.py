@@ -1,4 +1,4 @@
-"""Tells checkpoints apart by their files."""
+"""Hashes a checkpoint's files, so that a stored result is never reused with another model."""
 
 from functools import lru_cache
 from hashlib import file_digest, sha256
@@ -7,31 +7,31 @@ from pathlib import Path
 from flagprompt.utils.encoder_config import POOLING_FILE, SETTINGS_FILES, list_modules
 from flagprompt.utils.hub import weight_files
 
-# By name, since a model's folder may also hold notes and results, which decide nothing.
-_DECIDING_FILES = (
+# The files that affect the scores are listed by name, since a model's folder may also hold notes and results.
+_HASHED_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab*", "merges.txt", "tekken.json", "chat_template.*", "*.model", "*.spm", "*.codes"),
     *SETTINGS_FILES,
 )
-# Hashing such a file outlasts a tick of the file system's clock, so a later write gets another time.
-_REMEMBERED_BYTES = 2**26
+# Only hashes of files this large are cached. Hashing one outlasts a clock tick, so a later write changes its mtime.
+_FEWEST_CACHED_BYTES = 2**26
 
 
 def files_of(folder: Path) -> list[Path]:
     """All that decides what a checkpoint computes: its weights, config, tokenizer and sentence-transformers modules."""
     folders = {folder, (folder / POOLING_FILE).parent, *(folder / module.path for module in list_modules(folder))}
-    found = {path for each in folders for pattern in _DECIDING_FILES for path in each.glob(pattern)}
+    found = {path for each in folders for pattern in _HASHED_FILES for path in each.glob(pattern)}
     return sorted(path for path in found.union(*map(weight_files, folders)) if path.is_file())
 
 
 def fingerprint(path: Path) -> str:
-    """A hash of every byte of those files, or of one file."""
+    """A hash of every byte of one file, or of a checkpoint folder's `files_of`."""
     named = {"": path} if path.is_file() else {each.relative_to(path).as_posix(): each for each in files_of(path)}
     return sha256(repr([(name, _content(file)) for name, file in named.items()]).encode()).hexdigest()[:16]
 
 
 def sampled_fingerprint(folder: Path) -> str:
-    """Of the config and samples of the weights. It is all that runs and checkpoints of format 1 know of a model."""
+    """A hash of the config and of samples of the weights, as runs and checkpoints of format 1 stored it."""
     digest = sha256((folder / "config.json").read_bytes())
     for path in weight_files(folder):
         size = path.stat().st_size
@@ -44,7 +44,7 @@ def sampled_fingerprint(folder: Path) -> str:
 
 def _content(path: Path) -> str:
     status = path.stat()
-    read = _hashed if status.st_size >= _REMEMBERED_BYTES else _hashed.__wrapped__
+    read = _hashed if status.st_size >= _FEWEST_CACHED_BYTES else _hashed.__wrapped__
     return read(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 

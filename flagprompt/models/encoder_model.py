@@ -1,4 +1,4 @@
-"""EncoderModel: a network with no head, whose pooled states are a text's embedding."""
+"""EncoderModel: a sentence encoder, whose pooled hidden states are a text's embedding."""
 
 import shutil
 from dataclasses import replace
@@ -33,7 +33,7 @@ _T5_TYPES = ("t5", "mt5", "umt5")
 
 
 class EncoderModel(Model):
-    """Its `states` are the embeddings. It scores no answers, so every label gets 0."""
+    """Embeds texts as sentence-transformers does. The output's `states` are the embeddings, and its scores are 0."""
 
     kind = "encoder"
 
@@ -43,7 +43,7 @@ class EncoderModel(Model):
         width = getattr(family.config, "hidden_size", None)
         # In a tuple, since a copy of a frozen model drops its submodules.
         self._layers = (load_layers(source.folder, config.layers, width and width * len(config.pooling)),)
-        self._unpooled = _prompt_length(config.prompt, tokenizer) * (not config.include_prompt)
+        self._skipped_tokens = _prompt_length(config.prompt, tokenizer) * (not config.include_prompt)
 
     @classmethod
     def from_pretrained(
@@ -83,7 +83,7 @@ class EncoderModel(Model):
 
     @property
     def layers(self) -> nn.Module:
-        """Those after the pooling."""
+        """The modules that follow the pooling."""
         return self._layers[0]
 
     def _load(self) -> nn.Module:
@@ -105,10 +105,10 @@ class EncoderModel(Model):
         return ClozeOutput.of(batch, embeddings.new_zeros(len(batch), len(batch.records[0].answers)), states=embeddings)
 
     def embed(self, inputs: dict[str, Tensor]) -> Tensor:
-        """[rows, width], each of length 1."""
+        """[rows, width] embeddings of unit norm."""
         network, mask = self.network, inputs["attention_mask"]
         states = self._run(lambda: network(**inputs).last_hidden_state)
-        embeddings = self.layers(pool(states, mask * (mask.cumsum(1) > self._unpooled), self.config.pooling))
+        embeddings = self.layers(pool(states, mask * (mask.cumsum(1) > self._skipped_tokens), self.config.pooling))
         return torch.nn.functional.normalize(embeddings[:, : self.config.truncate_dim], dim=1)
 
     def save(self, folder: Path) -> None:
@@ -131,7 +131,7 @@ def _plain_config(config: Any) -> EncoderConfig:
 
 
 def _prompt_length(prompt: str, tokenizer: TokenizerAdapter) -> int:
-    """Its tokens and those before it, as sentence-transformers counts them."""
+    """How many leading tokens `include_prompt=False` leaves out of the pooling, as sentence-transformers counts."""
     if not prompt:
         return 0
     vocabulary = tokenizer.vocabulary

@@ -18,11 +18,14 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16,
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device and a precision that are known to work together."""
+
     device: torch.device
     precision: str  # never "auto"
 
     @classmethod
     def choose(cls, options: ScoringOptions) -> Self:
+        """Resolve `auto` in the options, and refuse what this machine can't run."""
         with alone_unless_asked(options):
             check_launch(options.model_parallel_size or 1, options.deepspeed_config is not None)
             device, is_rank = _find_device(options.device), current_launch() is not None
@@ -36,7 +39,7 @@ class Hardware:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the states. In int8, they are rounded only on their way into a product."""
+        """The dtype for autocast. It is fp32 for int8, where activations are quantized inside each linear layer."""
         return _DTYPES[self.precision]
 
     def place(self, network: Any, narrow: bool) -> None:

@@ -21,7 +21,18 @@ from flagprompt.utils.hub import fetch
 
 
 class HeadModel(Model):
-    """One output for each label. A choice task has one output, which scores each choice in a row of its own."""
+    """A pretrained model under an ordinary classification head, with no pattern and no blank.
+
+    The method `supervised` trains one, and so can PET for its student. The head has one output for each label. For a
+    choice task it has a single output, which scores each choice in a row of its own.
+
+    Example:
+        >>> from flagprompt import load_task
+        >>> task = load_task("examples/tickets/task.toml")
+        >>> model = HeadModel.from_pretrained("FacebookAI/roberta-base", task)
+        >>> model.network.config.id2label
+        {0: 'billing', 1: 'delivery', 2: 'bug', 3: 'praise'}
+    """
 
     kind = "head"
     _must_have_head = False
@@ -30,7 +41,20 @@ class HeadModel(Model):
     def from_pretrained(
         cls, name: str | Path, task: Task, *, revision: str | None = None, trained: bool = False
     ) -> Self:
-        """Unless `trained`, a head that the checkpoint lacks starts from random weights."""
+        """Read a model's config and tokenizer. Its weights are loaded when they are first needed.
+
+        Args:
+            name: A hub name or a folder.
+            task: The task, whose labels size the head.
+            revision: A branch, tag or commit on the hub.
+            trained: Whether the checkpoint must already have such a head. If not, a missing one starts at random.
+
+        Returns:
+            The model, in evaluation mode.
+
+        Raises:
+            FlagpromptError: If the model can't be found, or its family takes no classification head.
+        """
         with located(name):
             source = fetch(name, revision)
             check_files(source.folder)
@@ -65,6 +89,15 @@ class HeadModel(Model):
         return Shape(len(rows), max(map(len, rows)))
 
     def forward(self, batch: Batch, states: bool = False) -> ClozeOutput:
+        """Score every label, or every choice, of every record.
+
+        Args:
+            batch: Examples that were encoded for a head.
+            states: Must be false, since there is no blank to give states at.
+
+        Returns:
+            An output whose `scores` are the head's logits, [examples, labels] or [examples, choices].
+        """
         if states:
             raise FlagpromptError("a model under a classification head has no blank, and so no states there")
         rows = [row for record in batch.records for row in _rows(batch, record)]

@@ -1,4 +1,4 @@
-"""From a network's states to one embedding a text, as sentence-transformers' modules compute it."""
+"""Pooling and the modules after it, which turn token states into a text's embedding as in sentence-transformers."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -80,7 +80,7 @@ class _Normalize(nn.Module):
 
 
 def _activation(path: str) -> nn.Module:
-    """Looked up among torch's own, so that a config can't have anything imported."""
+    """Look the class up among torch's own activations, so that a config can't cause an import."""
     name = path.rpartition(".")[2]
     if not path.startswith("torch.nn.") or name not in ("Identity", *nn.modules.activation.__all__):
         raise FlagpromptError(f"its Dense module's activation_function, {path}, is not supported")

@@ -31,7 +31,7 @@ def score_labels(model: Model, records: Batch, budget: TokenBudget, advance: Cal
 def read_states(
     model: Model, records: Batch, budget: TokenBudget, advance: Callable[[int], None]
 ) -> list[tuple[Scores, Arrays]]:
-    """The same, with the "states" and perhaps the "context" that the pass gives, each [width]."""
+    """Each record's label scores, with its [width] "states" and, from an encoder-decoder, its "context"."""
 
     def read(batch: Batch) -> dict[str, Tensor]:
         output = model(batch, states=True)
@@ -50,7 +50,10 @@ def in_batches(
     advance: Callable[[int], None],
     work: Callable[[Batch], dict[str, Tensor]],
 ) -> list[Arrays]:
-    """`work` gives tensors with a row for each record. They are fetched last, so that a GPU is never left idle."""
+    """Call `work` on batches that fit the budget, and return each record's row of the tensors that it gives.
+
+    A batch that runs out of memory is split. Results leave the device only at the end, so that a GPU never idles.
+    """
     shapes = [model.shape(records, record) for record in records.records]
     pending = dict.fromkeys(range(len(records)))
     results: list[tuple[list[int], dict[str, Tensor]]] = []
@@ -75,6 +78,7 @@ def in_batches(
 
 
 def _product(model: Model) -> Product | None:
+    """The matrix multiplication to use in place of torch's own, if any."""
     if model.hardware.precision == "int8":
         return model.cached("int8", lambda: quantize(model))
     is_plain = model.hardware.precision == "fp32" and model.placement is None
@@ -82,7 +86,7 @@ def _product(model: Model) -> Product | None:
 
 
 def _checked_scores(model: Model, records: Batch, rows: list[Arrays]) -> list[Scores]:
-    """Takes the scores out of the rows."""
+    """Pop each row's scores, drop their padding, and check that they are finite."""
     pairs = zip(rows, records.records, strict=True)
     scores = [row.pop("scores")[: record.label_count].astype(np.float64) for row, record in pairs]
     if not np.isfinite([row.max() for row in scores]).all():
@@ -91,7 +95,7 @@ def _checked_scores(model: Model, records: Batch, rows: list[Arrays]) -> list[Sc
 
 
 def _answer_scores(model: Model, batch: Batch, budget: TokenBudget) -> Tensor:
-    """A record with so many answers that they alone overrun the budget is scored in parts."""
+    """[examples, answers] scores. A record whose answers alone overrun the budget is scored in parts."""
     record = batch.records[0]
     if len(batch) == 1 and not batch.single_token and len(record.answers) > 1:
         whole, least = model.shape(batch, record), model.shape(batch, replace(record, answers=record.answers[:1]))

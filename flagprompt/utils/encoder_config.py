@@ -26,27 +26,29 @@ _SWITCHES: dict[str, Pooling] = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-# The only values that are followed, of settings that are not empty.
-_USUAL = {
+# These settings are supported only when they are empty or have this value.
+_SUPPORTED_VALUES = {
     "model_type": "SentenceTransformer",
     "transformer_task": "feature-extraction",
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "module_output_name": "token_embeddings",
 }
-# These change no embedding of a plain text.
-_INERT = {"__version__", "requirements", "similarity_fn_name", "unpad_inputs", "query_length", "document_length"}
+# These settings don't affect the embedding of a plain text.
+_IRRELEVANT = {"__version__", "requirements", "similarity_fn_name", "unpad_inputs", "query_length", "document_length"}
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Subfolder = Annotated[str, msgspec.Meta(pattern=r"^(\w[\w.-]*(/|$))*$")]
 
 
 class Module(msgspec.Struct, frozen=True):
+    """An entry of `modules.json`."""
+
     type: str
     path: _Subfolder
 
     @property
     def kind(self) -> str:
-        """Its class, which has moved between sentence-transformers' packages. Anyone else's keeps its whole name."""
+        """The class's name. sentence-transformers' own lose their package, which varies between its versions."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
     @property
@@ -72,12 +74,12 @@ def list_modules(folder: Path) -> list[Module]:
 
 
 def network_folder(folder: Path) -> Path:
-    """Where transformers' own files are."""
+    """The folder, or the subfolder, that holds the transformers checkpoint."""
     return next((folder / each.path for each in list_modules(folder) if each.kind == "Transformer"), folder)
 
 
 def read_encoder_config(folder: Path) -> EncoderConfig | None:
-    """None for a plain checkpoint. A module or a setting that wouldn't be followed is an error."""
+    """Read sentence-transformers' files, or return None if there are none. An unsupported setting is an error."""
     modules = [module for module in list_modules(folder) if module.kind != "Dropout"]
     if modules:
         _check_order(modules)
@@ -119,11 +121,11 @@ def _check_order(modules: list[Module]) -> None:
 
 
 def _settings(folder: Path, names: list[str], *followed: str) -> dict[str, Any]:
-    """From the first of these files that is there."""
+    """The `followed` keys of the first of these files that exists. Any other key that matters is an error."""
     name = next((name for name in names if (folder / name).is_file()), None)
     found = {} if name is None else read_json(folder, name, dict[str, Any])
     for key, value in found.items():
-        if value and key not in (*followed, *_INERT) and value != _USUAL.get(key):
+        if value and key not in (*followed, *_IRRELEVANT) and value != _SUPPORTED_VALUES.get(key):
             raise FlagpromptError(f"its {name} sets {key} to {value!r:.200}, which is not supported")
     return {key: found[key] for key in followed if found.get(key) is not None}
 

@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, in the cache with no wait for the network, or on the hub."""
+"""Finds a model's files in a folder, in the hub's cache or on the hub. A complete cache is used with no request."""
 
 import json
 from collections.abc import Collection
@@ -23,13 +23,19 @@ _SECONDS_TO_ANSWER = 10
 
 
 class Source(NamedTuple):
+    """Where a model came from, and where its files are."""
+
     name: str
     revision: str | None  # the hub's commit; None for a folder
     folder: Path
 
 
 def fetch(name: str | Path, revision: str | None = None, weights: bool = True, modules: bool = False) -> Source:
-    """`modules` asks for sentence-transformers' files too, which plain transformers leaves out of the cache."""
+    """Locate a model, and download what is missing.
+
+    Without `weights`, its config and tokenizer are enough. `modules` asks for sentence-transformers' files too, which
+    plain transformers leaves out of the cache.
+    """
     path = Path(name).expanduser()
     folder = None if path.is_dir() and revision is None else _cached(str(name), revision)
     if folder is None and path.is_dir():
@@ -94,6 +100,7 @@ def _absence_mark(snapshot: Path) -> Path:
 
 
 def _download(name: str, revision: str | None, weights: bool, lack: str) -> Path:
+    """Download only the files that are needed. `lack` opens the error message if that fails."""
     from huggingface_hub import HfApi, snapshot_download
 
     try:
@@ -115,6 +122,7 @@ def _download(name: str, revision: str | None, weights: bool, lack: str) -> Path
 
 
 def _wanted(files: Collection[str], subfolder: str, weights: bool) -> list[str]:
+    """A subfolder's small files, and its weights in one format, safetensors if it has them."""
     names = {file: PurePosixPath(file).name for file in files if PurePosixPath(file).parent == PurePosixPath(subfolder)}
     patterns = list(_SMALL_FILES)
     if weights:

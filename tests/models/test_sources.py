@@ -46,6 +46,8 @@ def test_an_unknown_model_may_be_a_private_one(folder, tmp_path, monkeypatch):
 def test_settings_that_would_have_no_effect_are_refused(tiny, tmp_path, folder, no_weights):
     with pytest.raises(FlagpromptError, match="a folder, which has no revision v2"):
         ClozeModel.from_pretrained(folder, revision="v2")
+    with pytest.raises(FlagpromptError, match="unknown input form 'instructions'"):
+        ClozeModel.from_pretrained(folder, input_form="instructions")
     with pytest.raises(FlagpromptError, match="loaded for another input form"):
         zero_shot(sentiment(), ClozeModel.from_pretrained(tiny("gpt2")), PromptOptions(input_form="instruction"))
     with pytest.raises(FlagpromptError, match="serve only to calibrate"):

@@ -24,7 +24,7 @@ class Shape(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What an exported graph is given."""
+    """The inputs of an exported graph."""
 
     ids: Tensor  # [examples, longest]: the tokens before the blank, its mask if the family has one, and those after
     mask: Tensor  # [examples, longest]: 0 at padding
@@ -43,14 +43,16 @@ class Term(NamedTuple):
 
 @dataclass
 class Layout:
+    """A batch as one network reads it. An answer's score is the weighted sum of its terms."""
+
     is_mean: bool  # whether an answer's tokens are averaged, or summed
     inputs: dict[str, Tensor] = field(default_factory=dict)
     blanks: list[Slot] = field(default_factory=list)  # for each example, where its answers' first token is predicted
     terms: list[Term] = field(default_factory=list)
-    prefix: list[int] = field(default_factory=list)  # what stands before every row, and is left out of them
+    prefix: list[int] = field(default_factory=list)  # tokens before every row, which come from the prefix cache
 
     def add_terms(self, example: int, answer: int, tokens: Sequence[int], slots: Sequence[Slot], length: int) -> None:
-        """The first `length` tokens are the answer. Any others are the text after it, and count in full."""
+        """Add a term for each token. The first `length` are the answer; any text after it is always summed."""
         weight = 1 / length if self.is_mean else 1.0
         self.terms += [
             Term(example, answer, slot, token, weight if position < length else 1.0)

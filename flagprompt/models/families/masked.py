@@ -44,7 +44,7 @@ class Masked(Family):
 
     def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         if self.config.model_type in BERT_TYPES:
-            # Given the mask in any other form, transformers waits for the device, to see if there is any padding.
+            # Given a 2D mask, transformers checks it for padding, which waits for the GPU. A 4D mask is used as it is.
             added = torch.where(inputs["attention_mask"] > 0, 0, -torch.inf)
             inputs = inputs | {"attention_mask": added[:, None, None]}
         return super().logits(network, inputs)
@@ -77,7 +77,7 @@ class Masked(Family):
         return with_token_types(inputs, tokenizer, self.config), rows.blanks
 
     def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Callable[[Layout], Tensor]) -> Tensor | None:
-        """PET's decoding: fill in the token of the answer that the model is surest of, and ask again for the rest."""
+        """PET's decoding: fill in the answer's most probable token, and run again for the rest."""
         if batch.pvp.decoding != "stepwise":
             return None
         mask = tokenizer.get_command("MASK").id
@@ -108,10 +108,12 @@ class Masked(Family):
 
 
 def encoder_inputs(rows: Sequence[Sequence[int]], tokenizer: TokenizerAdapter, config: Any) -> dict[str, Tensor]:
+    """Padded ids, an attention mask and any token types, each [rows, longest]."""
     return with_token_types(text_inputs(rows, tokenizer.get_command("PAD").id), tokenizer, config)
 
 
 def with_token_types(inputs: dict[str, Tensor], tokenizer: TokenizerAdapter, config: Any) -> dict[str, Tensor]:
+    """Add BERT's segment ids to the inputs, if the model uses them."""
     if tokenizer.vocabulary.has_token_types and getattr(config, "type_vocab_size", 0) > 1:
         # No text encodes to SEP, so the first one ends the first segment.
         is_separator = (inputs["input_ids"] == tokenizer.get_command("SEP").id).long()

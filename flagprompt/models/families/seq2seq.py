@@ -24,7 +24,7 @@ _T5_PLAN = TensorPlan(
     counts=("num_heads", "d_ff"),
     sizes=("n_heads", "inner_dim"),
 )
-# Trained to start from the token that closes a text, which names its language.
+# These decoders start from the last token of the input, which names its language.
 _STARTS_FROM_LAST = ("mbart", "plbart")
 
 

@@ -1,7 +1,8 @@
-"""Matrix products in 8 bits.
+"""Dynamic int8 quantization of the linear layers, with weights scaled per channel and activations per token.
 
-A few of a language model's channels are far larger than the rest, and would leave those no digits. So each channel is
-centred and evened out with its weights (after Xiao et al., 2023), by what it holds for one fixed text.
+A few activation channels of a language model are outliers, which would use up the 8 bits. So, as in SmoothQuant (Xiao
+et al., 2023), each channel is centred and part of its scale is moved into the weights. One fixed text calibrates this.
+torchao 0.18 is not used because, with roberta-base on a CPU, its int8 is both slower and further from fp32.
 """
 
 from typing import Any, NamedTuple
@@ -16,28 +17,28 @@ from flagprompt.models.fastpaths.onednn import Product, multiplying_by
 from flagprompt.tasks import PVP
 from flagprompt.tasks.kinds import SINGLE_LABEL
 
-_TEXT = (
+_CALIBRATION_TEXT = (
     "Will it rain on Monday? The forecast says no, but I took my old umbrella anyway. It was a long walk to the "
     "station, and 3 of the trains were late. Maria, who runs a small shop in Lisbon, thinks that prices won't fall."
 )
 _ANSWER_TOKENS = 12
-_LARGEST_STATE = 255
+_LARGEST_ACTIVATION = 255
 # Without VNNI, pairs of products are summed in 16 bits, and weights of the full size overflow that too often.
 _LARGEST_WEIGHT = 127 if any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni"))) else 100
 
 
 class _Layer(NamedTuple):
-    factors: Tensor  # [inputs]
+    factors: Tensor  # [inputs]: activations are smoothed as x * factors + offsets
     offsets: Tensor  # [inputs]
-    packed: Tensor
+    packed: Tensor  # the int8 weights, in oneDNN's layout
     scales: Tensor  # [outputs]
-    zeros: Tensor  # [outputs]
-    sums: Tensor  # [outputs]: of each one's weights
-    bias: Tensor  # [outputs]
+    zeros: Tensor  # [outputs]: the weights' zero points, all 0
+    sums: Tensor  # [outputs]: each output's sum of weights, which corrects for the activations' zero point
+    bias: Tensor  # [outputs]: it includes the product with the mean that centring took away
 
 
 def quantize(model: Model) -> Product:
-    """The model's own weights stay as they are."""
+    """Calibrate and quantize a copy of the linear layers' weights, and return the product that uses it."""
     layers: dict[nn.Module, _Layer] = {}
 
     def measure(layer: Any, states: Tensor) -> None:
@@ -45,7 +46,7 @@ def quantize(model: Model) -> Product:
         if layer not in layers and not getattr(readout.current(), "is_gathered", False):
             layers[layer] = _quantized(layer, states.flatten(0, -2))
 
-    [ids], (opening, _, closing) = model.tokenizer.encode([_TEXT]), model.tokenizer.frame
+    [ids], (opening, _, closing) = model.tokenizer.encode([_CALIBRATION_TEXT]), model.tokenizer.frame
     ids = ids[: (model.tokenizer.limit or 512) // 2]
     record = Record(opening + ids[:-_ANSWER_TOKENS], closing, (tuple(ids[-_ANSWER_TOKENS:]),), (0,), 1, None)
     with multiplying_by(measure):
@@ -56,15 +57,15 @@ def quantize(model: Model) -> Product:
 def _quantized(layer: Any, states: Tensor) -> _Layer:
     weight = layer.weight if type(layer) is nn.Linear else layer.weight.T.contiguous()
     variance, mean = torch.var_mean(states, 0, correction=0)
-    # So short a text says little about the quiet channels.
+    # One short text underestimates the variance of the small channels, so it gets a floor.
     spread, weight_spread = (_floored(each) for each in (variance, weight.square().mean(0)))
-    evening = (spread / weight_spread).sqrt()
-    evened = weight * evening
-    scales = (evened.abs().amax(1) / _LARGEST_WEIGHT).clamp_(min=1e-30)
-    rounded = evened.div_(scales[:, None]).round_()
+    smoothing = (spread / weight_spread).sqrt()
+    smoothed = weight * smoothing
+    scales = (smoothed.abs().amax(1) / _LARGEST_WEIGHT).clamp_(min=1e-30)
+    rounded = smoothed.div_(scales[:, None]).round_()
     packed, zeros = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8), None), torch.zeros(len(scales)).long()
     bias = weight @ mean + (0 if layer.bias is None else layer.bias)
-    return _Layer(1 / evening, -mean / evening, packed, scales, zeros, rounded.sum(1) * scales, bias)
+    return _Layer(1 / smoothing, -mean / smoothing, packed, scales, zeros, rounded.sum(1) * scales, bias)
 
 
 def _floored(variance: Tensor) -> Tensor:
@@ -72,11 +73,11 @@ def _floored(variance: Tensor) -> Tensor:
 
 
 def _product(layer: _Layer, states: Tensor) -> Tensor:
-    """Each token has a range of its own, so that a row's neighbours don't change its rounding."""
-    evened = torch.addcmul(layer.offsets, states, layer.factors)
-    lowest = evened.amin(-1, keepdim=True)
-    step = ((evened.amax(-1, keepdim=True) - lowest) / _LARGEST_STATE).clamp_(min=1e-30)
-    rounded = torch.addcdiv(0.5 - lowest / step, evened, step, out=evened).to(torch.uint8)
+    """[..., inputs] to [..., outputs]. Each token has its own range, so other rows can't change its rounding."""
+    smoothed = torch.addcmul(layer.offsets, states, layer.factors)
+    lowest = smoothed.amin(-1, keepdim=True)
+    step = ((smoothed.amax(-1, keepdim=True) - lowest) / _LARGEST_ACTIVATION).clamp_(min=1e-30)
+    rounded = torch.addcdiv(0.5 - lowest / step, smoothed, step, out=smoothed).to(torch.uint8)
     product = torch.ops.onednn.qlinear_pointwise(
         rounded, 1.0, 0, layer.packed, layer.scales, layer.zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )

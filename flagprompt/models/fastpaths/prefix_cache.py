@@ -1,4 +1,4 @@
-"""The tokens that every input begins with, which a left-to-right model need read only once."""
+"""Prefix caching: a left-to-right model computes the keys and values of shared demonstrations only once."""
 
 import inspect
 from typing import Any
@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 
 class Prefix(DynamicCache):
-    """A cache that keeps its first pass. Later passes, of any number of rows, see that and leave nothing in it."""
+    """A key-value cache that is frozen after its first pass, and then broadcast to any number of rows."""
 
     def __init__(self, length: int, network: nn.Module) -> None:
         super().__init__()
@@ -19,14 +19,14 @@ class Prefix(DynamicCache):
         self.argument = "cache" if "cache" in inspect.signature(network.forward).parameters else "past_key_values"
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *others: Any, **named: Any) -> tuple[Tensor, Tensor]:
-        """Each is [rows, heads, tokens, head size]."""
+        """Keys and values are [rows, heads, tokens, head size]."""
         if not self.is_read:
             return super().update(keys, values, layer, *others, **named)
         held, rows = self.layers[layer], (len(keys), -1, -1, -1)
         return torch.cat([held.keys.expand(rows), keys], 2), torch.cat([held.values.expand(rows), values], 2)
 
     def in_front_of(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
-        """The inputs of rows that were laid out without the prefix."""
+        """Add this cache to inputs that were laid out without the prefix, and shift their mask and positions."""
         ids, mask, length = inputs["input_ids"], inputs["attention_mask"], self.length
         positions = inputs.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
         return {
