@@ -140,3 +140,17 @@ def test_links_to_headings_lead_somewhere():
     ]
     assert len(links) > 5
     assert [(name, target.name, anchor) for name, target, anchor in links if anchor not in anchors(target)] == []
+
+
+def test_the_files_that_the_docs_name_exist():
+    """A name counts if it starts with one of the repository's folders or ends in .py. It may be a path's end."""
+    known = [f"/{path.relative_to(ROOT).as_posix()}" for top in SOURCE_FOLDERS for path in (ROOT / top).rglob("*")]
+    folders = "|".join(map(re.escape, SOURCE_FOLDERS))
+    named = {
+        (page.name, name.rstrip("./"))
+        for page in PAGES
+        for name in re.findall(rf"(?<![\w./*-])((?:{folders})/[\w./-]+|[\w/-]+\.py\b)", page.read_text("utf-8"))
+        if not re.search(r"[A-Z]{4}", name)  # a placeholder, such as FILE
+    }
+    assert len(named) > 50
+    assert sorted(each for each in named if not any(path.endswith(f"/{each[1]}") for path in known)) == []
