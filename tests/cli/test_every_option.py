@@ -227,6 +227,8 @@ def project(tiny, tmp_path_factory):
         Path("encoder/1_Pooling").mkdir()
         Path("encoder/1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
         patch.setattr("flagprompt.methods.auto.candidates.SMALL_ENCODER", str(folder / "other-model"))
+        # Typer would build all the commands' flags anew for each of these hundreds of calls.
+        patch.setattr(typer.main, "get_command", cache(typer.main.get_command))
         write_rows()
         task = TASK + TASK[TASK.index("[[pvps]]") :].replace("It was", "Overall").replace("terrible", "bad")
         Path("task.toml").write_text(task)
