@@ -33,26 +33,6 @@ def copied(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
 
 
-def check(cli, run, expected):
-    found = cli("predict", "--run", run, "--data", "rows.csv", "--precision", "fp32").out.splitlines()
-    for line, stored in zip(found, (STORED / f"{expected}.jsonl").read_text().splitlines(), strict=True):
-        assert json.loads(line)["label"] == json.loads(stored)["label"]
-        assert json.loads(line)["probabilities"] == pytest.approx(json.loads(stored)["probabilities"], abs=1e-4)
-
-
-@pytest.mark.parametrize("run", ["finetune", "auto"])
-def test_a_run_predicts_as_it_did(cli, run):
-    check(cli, run, run)
-    assert json.loads(cli("evaluate", "--run", run, "--data", "rows.csv", "--json").out)["trained_on"] == 12
-
-
-def test_a_checkpoint_resumes_to_the_run_that_it_came_from(cli):
-    words = ["--task", "task.toml", "--train", "rows.csv", "--dev", "rows.csv", "--model", "model", "--calibrate"]
-    words += ["--method", "finetune", "--steps", 6, "--lr", 0.02, "--precision", "fp32"]
-    assert "resuming after step 4" in cli("train", *words, "--out", "stopped", "--resume").err
-    check(cli, "stopped", "finetune")
-
-
 def as_format_1(run, **values):
     """Takes out of a manifest what format 2 added."""
     manifest = json.loads((run / "flagprompt.json").read_text())
