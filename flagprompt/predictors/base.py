@@ -91,7 +91,7 @@ class Predictor(ABC):
 
         Args:
             inputs: Each is an `Example`, a mapping from the task's fields to texts, those texts in order, or for a task
-                with one field, its text.
+                with one field, its text. A data frame's columns are found as a file's are.
 
         Returns:
             A prediction for each input, in order.
@@ -117,8 +117,7 @@ class Predictor(ABC):
 
     def raw_scores(self, inputs: Iterable[Input], eager: bool = False) -> Iterator[tuple[Example, Scored]]:
         """As `stream`, but with each row's label scores before the softmax in place of its prediction."""
-        if isinstance(inputs, str):
-            raise FlagpromptError("give a list of inputs, not one text")
+        inputs = as_rows(self.task, inputs)
         require_whole(inputs)
         examples = (as_example(self.task, item) for item in inputs)
         with progress("scoring", len(inputs) * len(self.parts) if isinstance(inputs, Sized) else 0) as advance:
@@ -142,6 +141,7 @@ class Predictor(ABC):
         Returns:
             The task's `metrics` and your own, the `loss`, and how many rows were unlabeled, cut or trained on.
         """
+        examples = self.task.examples(examples)
         labelled = labelled_rows(examples)
         predictions = self.predict(labelled) if predictions is None else predictions
         # A row with no text is a miss, but a correlation needs a number for it.
@@ -227,6 +227,14 @@ class Scorer(Predictor):
         if self.task.is_multi_label and self.strategy.pvp.verbalizer:
             rows = [yes_scores(log_softmax(row), len(row)) for row in rows]
         return [Scored(row, bool(record.cut)) for row, record in zip(rows, records.records, strict=True)]
+
+
+def as_rows(task: Task, inputs: Iterable[Input], with_labels: bool = False) -> Iterable[Input]:
+    """Going through a data frame or a dictionary of columns would give the columns' names, so those are read first."""
+    if isinstance(inputs, str):
+        raise FlagpromptError("give a list of inputs, not one text")
+    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
+    return task.examples(inputs, with_labels) if is_table else inputs
 
 
 def as_example(task: Task, item: Input) -> Example:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.predictors.base import Input, Predictor, as_example
+from flagprompt.predictors.base import Input, Predictor, as_example, as_rows
 from flagprompt.tasks import Example, Prediction
 from flagprompt.tasks.examples import FITS_NONE
 from flagprompt.tasks.sampling import sample_rows
@@ -43,7 +43,7 @@ def rows_to_label(
     """
     if predictor.task.is_regression:
         raise FlagpromptError("a regression run gives no probabilities by which to rank rows")
-    examples = (as_example(predictor.task, item) for item in inputs)
+    examples = (as_example(predictor.task, item) for item in as_rows(predictor.task, inputs, with_labels=True))
     fresh = (row for row in examples if row.label is None and not predictor.was_trained_on(row))
     pool = {row.folded_digest(): row for row in sample_rows(fresh, sample, seed) if not row.is_blank}
     if not pool:

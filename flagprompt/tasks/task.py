@@ -86,7 +86,9 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
         Returns:
             A list of examples.
         """
-        if isinstance(data, Sequence) and not isinstance(data, str) and all(isinstance(row, Example) for row in data):
+        if isinstance(data, str | Path):
+            raise FlagpromptError(f"expected a list of rows, not {data!r:.60}; a file is read with task.read")
+        if isinstance(data, Sequence) and all(isinstance(row, Example) for row in data):
             return data
         table, options = as_table(data, keep_nested=bool(self.reader)), options or FileOptions()
         refuse_unused(options, "a table in memory")
