@@ -21,7 +21,10 @@ FormName = Literal["auto", "cloze", "instruction"]
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
-    """Rules: `above`, `least` and `most` bound a number; `flag` is its type on the command line, or False for none."""
+    """Declare an option as a dataclass field with its help text.
+
+    The rules `above`, `least` and `most` bound a number. `flag` is its type on the command line, or False for no flag.
+    """
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -55,7 +58,7 @@ class Options:
 
     @classmethod
     def given(cls, options: Any, keywords: Mapping[str, Any] | None = None) -> Self:
-        """An argument that should be of this class or None, with those of the keywords that are this class's."""
+        """Merge a caller's options object, or None, with the keywords that belong to this class. Keywords win."""
         if options is not None and not isinstance(options, cls):
             raise FlagpromptError(f"expected {cls.__name__}(...), not {type(options).__name__}")
         own = {name: value for name, value in (keywords or {}).items() if name in cls.names()}
@@ -63,7 +66,7 @@ class Options:
 
     @classmethod
     def picked(cls, values: Mapping[str, Any]) -> Self:
-        """From those of the values that are this class's. None stands for the default."""
+        """Build options from the values that belong to this class, ignoring the rest. None stands for the default."""
         return cls(**{name: value for name, value in values.items() if name in cls.names() and value is not None})
 
 
@@ -202,7 +205,7 @@ class AutoOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(Options):
-    """The settings of single methods.
+    """Settings that belong to particular methods, such as PET's temperature.
 
     Example:
         >>> MethodOptions(repetitions=3).changed()
@@ -260,7 +263,7 @@ class ScoringOptions(Options):
 
 @dataclass(frozen=True)
 class Adapter:
-    """The new weights of parameter-efficient training."""
+    """The kind and size of the new weights in parameter-efficient fine-tuning (PEFT)."""
 
     kind: PeftName
     rank: int = 0
@@ -324,11 +327,19 @@ class TrainingOptions(ScoringOptions):
             raise FlagpromptError(f"adam_betas must be two numbers from 0 up to 1, not {self.adam_betas}")
 
     def for_scoring(self) -> ScoringOptions:
+        """The options with which the trained model scores. Its batch is a forward pass, so it is the micro-batch."""
         return replace(ScoringOptions.picked(vars(self)), batch_size=self.micro_batch_size)
 
     @classmethod
     def of(cls, options: ScoringOptions) -> Self:
-        """The options whose `for_scoring` gives these."""
+        """The options of a job that trains no weights. It takes no optimizer steps, so its batch is one micro-batch.
+
+        Args:
+            options: Scoring or training options, whose `batch_size` means the rows in a forward pass.
+
+        Returns:
+            Options whose `for_scoring` has that `batch_size`.
+        """
         return cls.picked(vars(options) | {"micro_batch_size": options.batch_size})
 
     @property

@@ -1,6 +1,7 @@
 """Ways to turn labelled rows into a predictor. Each is a module with a `fit(job)`, and has a row in `catalog.py`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Unpack
@@ -45,7 +46,7 @@ def fit(
         unlabeled: Rows to learn or calibrate on, as the method does.
         prompt: Some of the keywords, as an object that several calls can share. So are the next three.
         auto: The models that auto may use.
-        settings: The settings of single methods.
+        settings: Settings that belong to particular methods, such as PET's temperature.
         options: How to train, and where to write the run.
         **keywords: Any option of `flagprompt train`, with underscores, such as `steps=100`, `pattern=1` or
             `save_dir="run"`. Under a launcher, the ranks train weights together if there is a `save_dir`. Any other
@@ -79,6 +80,7 @@ def fit(
     with taking_part, keeping_random_state():
         if isinstance(method, str):
             _check(job, method)
+            job = job if may_train else replace(job, options=TrainingOptions.of(options))
             method = import_module(f"{__name__}.{traits_of(method).module}").fit
         wait_for_last_save(options)
         return method(job)

@@ -21,8 +21,6 @@ _ROWS_TO_TELL_LANGUAGE = 2000
 
 def fit(job: Job) -> Predictor:
     """Check the rows and options, before any weights load, and then fit the run and store it."""
-    # No optimizer takes steps here, so a batch is a forward pass.
-    job = replace(job, options=replace(job.options, micro_batch_size=job.options.batch_size))
     hardware, rows = Hardware.choose(job.options), labelled_rows(job)
     if job.unlabeled and not takes_unlabeled(job.task, job.model, job.auto):
         raise FlagpromptError(
