@@ -10,11 +10,11 @@ import runpy
 import signal
 import sys
 import time
-from contextlib import ExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
-from unittest.mock import patch
 
+import pytest
 import torch
 
 from flagprompt import (
@@ -124,12 +124,12 @@ def method(folder, out, name, **given):
 
 def train_in_fp16(**arguments):
     """A CPU computes in fp16 too slowly for users, but well enough to test loss scaling."""
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(Hardware, "choose", lambda options: Hardware(torch.device("cpu"), "fp16")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Hardware, "choose", lambda options: Hardware(torch.device("cpu"), "fp16"))
         if "RANK" in os.environ:
             from deepspeed.accelerator import get_accelerator
 
-            stack.enter_context(patch.object(get_accelerator(), "is_fp16_supported", lambda: True))
+            patch.setattr(get_accelerator(), "is_fp16_supported", lambda: True)
         return train(**arguments, precision="fp16")
 
 
@@ -141,6 +141,19 @@ def score(folder, out, task, counts=(1, 2, 3, 13), **settings):
         "probabilities": [value for result in results for value in result],
         "parameters": held_parameters(predictor.model),
     }
+
+
+def switch_precision(folder, out, **settings):
+    """Scores in bf16 and fp32 by turns, as an ensemble with patterns of both kinds does."""
+    definition, rows = TASKS["multi"]
+    model, results, placements = ClozeModel.from_pretrained(folder), [], []
+    for precision in ("bf16", "fp32", "bf16", "fp32"):
+        options = ScoringOptions(precision=precision, **settings)
+        results.append(
+            probabilities(zero_shot(definition, model, PromptOptions(calibrate=False), options), rows).tolist()
+        )
+        placements.append(model.placement)
+    return {"probabilities": results, "loads": len(set(placements))}
 
 
 def private_memory():

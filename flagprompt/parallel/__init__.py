@@ -1,4 +1,4 @@
-"""One job on many ranks: their groups, sharded weights, and scoring across them.
+"""Distributed jobs: process groups, tensor parallelism, ZeRO's config, and loading and scoring across the ranks.
 
-DeepSpeed is imported only by `backend`, and that only by a launched job.
+DeepSpeed is imported only by `backend`, which is itself imported only by a launched job.
 """

@@ -1,9 +1,10 @@
-"""Every call into DeepSpeed. Some use its private names, which is why setup.cfg pins its version."""
+"""The one module that imports DeepSpeed or uses its private names, for which setup.cfg pins its version."""
 
 import logging
+import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -14,7 +15,7 @@ from flagprompt.errors import FlagpromptError, first_line
 from flagprompt.parallel.ranks import Topology
 from flagprompt.utils.launch import is_main_rank
 
-# It logs and prints to standard output, which is kept for results.
+# DeepSpeed logs and prints to standard output, which is kept for results.
 with redirect_stdout(sys.stderr):
     import deepspeed
     from deepspeed import utils
@@ -28,11 +29,11 @@ warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", Fu
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 _STAGE_0_BUCKET = 2**22  # small enough that the allocator reuses its memory
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class _ModelParallelUnit:
-    """The groups, in the form in which DeepSpeed takes them from a model that shards itself."""
+    """The process groups as a Megatron-style `mpu`, which tells DeepSpeed that the model is tensor-parallel."""
 
     def __init__(self, topology: Topology) -> None:
         for kind, group in (("model", topology.tensor), ("data", topology.data)):
@@ -41,6 +42,7 @@ class _ModelParallelUnit:
 
 
 def check_config(config: dict[str, Any], topology: Topology) -> None:
+    """Run DeepSpeed's own validation, and raise what it finds as a one-line error."""
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
     try:
         DeepSpeedConfig(config, _ModelParallelUnit(topology))
@@ -89,10 +91,21 @@ class Partitioner:
             self._first.convert_to_zero_parameters(param_list=[parameter])
 
 
-def protect_recomputed(layers: list[nn.Module], are_shared: bool) -> None:
-    """Stage 3 frees a recomputed layer's weights before their gradients arrive, unless it fetches the layer whole.
+def mark_tensor_parallel(parameter: Tensor, is_split: bool) -> None:
+    """The gradient norm must count every rank's shard of a split parameter, and a replicated one only once."""
+    parameter.tensor_model_parallel = is_split  # type: ignore[attr-defined]
 
-    A layer that is fetched whole may run only once in a pass, so ALBERT's one shared layer stays gathered instead.
+
+def ndim(parameter: Tensor) -> int:
+    """A parameter's number of dimensions, even after stage 3 has replaced its data with an empty tensor."""
+    return len(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def protect_recomputed(layers: list[nn.Module], are_shared: bool) -> None:
+    """Make activation checkpointing safe under ZeRO stage 3.
+
+    Stage 3 frees a recomputed layer's weights before their gradients arrive, unless the layer is a leaf module, which
+    is gathered whole. A leaf may run only once in a pass, so ALBERT's one shared layer stays gathered instead.
     """
     for layer in layers:
         if are_shared:
@@ -105,6 +118,7 @@ def protect_recomputed(layers: list[nn.Module], are_shared: bool) -> None:
 def start_engine(
     root: nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any], topology: Topology
 ) -> Any:
+    """Wrap `root` in a DeepSpeed engine, which only scores if there is no optimizer."""
     with redirect_stdout(sys.stderr):
         engine, *_ = deepspeed.initialize(
             model=root, optimizer=optimizer, config=config, mpu=_ModelParallelUnit(topology)
@@ -112,37 +126,54 @@ def start_engine(
     # At stage 0 it would copy all gradients into one buffer. `average_gradients` does the job in pieces.
     engine.enable_backward_allreduce = engine.zero_optimization()
     if engine.fp16_enabled() and optimizer is not None:
-        loss_scaler(engine).raise_error_at_min_scale = False  # the loop says so, with no traceback
+        _loss_scaler(engine).raise_error_at_min_scale = False  # the loop reports that itself, with no traceback
     return engine
 
 
 def average_gradients(engine: Any) -> None:
-    """After a step's last backward pass. ZeRO has done this already."""
+    """All-reduce the gradients after a step's last backward pass. Above stage 0, ZeRO has done that already."""
     if not engine.zero_optimization() and engine.dp_world_size > 1:
         engine.allreduce_gradients(bucket_size=_STAGE_0_BUCKET)
 
 
 def set_clipping(engine: Any, norm: float) -> None:
+    """Change the norm that the next step clips to. DeepSpeed has no public way to do so."""
     engine._config.gradient_clipping = norm
     if engine.zero_optimization():
         engine.optimizer.clip_grad = norm
 
 
-def loss_scaler(engine: Any) -> Any:
+def had_finite_gradients(engine: Any) -> bool:
+    """Whether the last step was applied, with a finite gradient norm. DeepSpeed reports any other norm as -1."""
+    return engine.was_step_applied() and 0 <= float(engine.get_global_grad_norm() or 0) < math.inf
+
+
+def get_loss_scaler_state(engine: Any) -> dict[str, Any]:
+    """The counters of fp16's dynamic loss scaling. In other precisions there are none."""
+    scaler = _loss_scaler(engine)
+    return {name: getattr(scaler, name) for name in _SCALER_COUNTERS if hasattr(scaler, name)}
+
+
+def set_loss_scaler_state(engine: Any, state: Mapping[str, Any]) -> None:
+    for name in get_loss_scaler_state(engine).keys() & state.keys():
+        setattr(_loss_scaler(engine), name, state[name])
+
+
+def _loss_scaler(engine: Any) -> Any:
     return engine.optimizer.loss_scaler if engine.fp16_enabled() else None
 
 
 @contextmanager
 def gathered(parameter: Tensor, to_change: bool = False) -> Iterator[None]:
-    """Inside, a parameter that stage 3 has partitioned is whole."""
+    """Inside the block, a parameter that stage 3 has partitioned is whole. With `to_change`, rank 0's edits stay."""
     with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0 if to_change else None), torch.no_grad():
         yield
 
 
 class ZeroState:
-    """A parameter's fp32 weight and Adam's state, whole, wherever ZeRO keeps their pieces."""
+    """Reads and writes a parameter's fp32 master weight and Adam's state as whole tensors, which ZeRO partitions."""
 
-    def __init__(self, engine: Any, topology: Topology) -> None:
+    def __init__(self, engine: Any, topology: Topology, moments: Sequence[str]) -> None:
         self._zero, self._group = engine.optimizer, topology.data
         self._is_stage_3 = engine.zero_optimization_stage() == 3
         flat = (
@@ -151,7 +182,7 @@ class ZeroState:
         # Adam makes its state in the first step, which is too late to load a checkpoint into.
         self._states = [self._zero.optimizer.state[partition] for partition in flat]
         for state, partition in zip(self._states, flat, strict=True):
-            state.update({key: torch.zeros_like(partition) for key in MOMENTS}, step=partition.new_zeros(()))
+            state.update({key: torch.zeros_like(partition) for key in moments}, step=partition.new_zeros(()))
         if not self._is_stage_3:
             self._zero._lazy_init_hp_params_optimizer_state()
 
@@ -177,3 +208,8 @@ class ZeroState:
             self._zero.set_local_hp_param(pieces[self._group.rank], parameter, state_key)
         else:
             parameter.set_full_hp_param(value, state_key)  # type: ignore[attr-defined]
+
+
+def zero_state(engine: Any, topology: Topology, moments: Sequence[str]) -> ZeroState | None:
+    """None at stage 0, where the optimizer keeps its state as it does in plain PyTorch."""
+    return ZeroState(engine, topology, moments) if engine.zero_optimization() else None

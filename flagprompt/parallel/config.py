@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed config, and settles what it shares with the options."""
+"""Reads a DeepSpeed config, merges it with the options, and builds the config that DeepSpeed is given."""
 
 import math
 from collections.abc import Mapping
@@ -28,8 +28,10 @@ _BUFFERS = {
 
 @dataclass(frozen=True)
 class Config:
-    name: str
-    values: dict[str, Any]  # with every "auto" left out, except the scheduler's, where that means something else
+    """A user's DeepSpeed config, checked against the keys that flagprompt honours."""
+
+    name: str  # for messages
+    values: dict[str, Any]  # without the "auto" values, except the scheduler's, which the Schedule fills in
 
     @classmethod
     def load(cls, source: str | Path | Mapping[str, Any] | None) -> Self:
@@ -62,6 +64,7 @@ class Config:
         return self._section("bfloat16") | self._section("bf16")
 
     def _zero(self) -> dict[str, Any]:
+        """A copy of the ZeRO section, with the deprecated offload keys in their present form."""
         zero = dict(self._section("zero_optimization"))
         for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
             if zero.pop(old, False):
@@ -69,7 +72,7 @@ class Config:
         return zero
 
     def settle(self, options: O) -> O:
-        """The config fills in what the options leave open. Where both speak, the option wins."""
+        """The options, with the config's values for those that are not set. Where both set a value, the option wins."""
         with located(self.name):
             offered, given = self.as_options(options), options.changed()
             overridden = [
@@ -84,7 +87,7 @@ class Config:
             return replace(options, **offered | given)
 
     def as_options(self, options: ScoringOptions) -> dict[str, Any]:
-        """What the config says, by the names of these options."""
+        """The config's values, under the names of the options that mean the same."""
         is_fp16, is_bf16 = self._section("fp16").get("enabled"), self._bf16().get("enabled")
         offered: dict[str, Any] = {
             "model_parallel_size": self._section("tensor_parallel").get("autotp_size") or None,
@@ -109,7 +112,7 @@ class Config:
         return {name: value for name, value in offered.items() if value is not None}
 
     def _batch_sizes(self, options: TrainingOptions, tensor_size: int) -> dict[str, Any]:
-        """By DeepSpeed's rule, the batch is the micro-batch times the accumulation steps times the copies."""
+        """Solve DeepSpeed's rule: batch = micro-batch x accumulation steps x data-parallel copies of the model."""
         batch, micro_batch, accumulation = (self.values.get(key, 0) for key in _BATCH_KEYS)
         launch = current_launch()
         copies = max(1, (launch.size if launch else 1) // tensor_size)
@@ -131,7 +134,7 @@ class Config:
         return {"batch_size": batch or None, "micro_batch_size": micro_batch or None}
 
     def scheduler(self, options: TrainingOptions) -> dict[str, Any] | None:
-        """Its type and params, unless the option warmup replaces it. The params may say "auto"."""
+        """The scheduler's type and params, which may be "auto". None if there is none, or `warmup` replaces it."""
         section = self._section("scheduler")
         params = {name: value for name, value in section.get("params", {}).items() if value is not None}
         if not section or (options.warmup is not None and params.get("warmup_num_steps") != "auto"):
@@ -139,10 +142,10 @@ class Config:
         return {"type": section["type"], **params}
 
     def for_engine(self, precision: str, tensor_size: int, data_size: int, max_grad_norm: float = 0) -> dict[str, Any]:
-        """What DeepSpeed is given. Its batch settings are nominal, as the caller says where each step ends."""
+        """The config that DeepSpeed is given. Its batch sizes are placeholders, as the engine ends each step itself."""
         zero = self._zero()
         offloads = any(zero.get(name, {}).get("device") == "cpu" for name in ("offload_optimizer", "offload_param"))
-        # For two copies in fp32, what stage 1 saves goes on its own copies, and it has twice as much to send.
+        # With two copies in fp32, stage 1's own buffers cancel what it saves, and it sends twice as much as stage 0.
         needed = 3 if zero.get("offload_param", {}).get("device") == "cpu" else int(offloads or data_size > 2)
         zero.setdefault("stage", needed)
         if tensor_size > 1 and data_size == 1 and not offloads and zero["stage"] in (1, 2, 3):
@@ -164,7 +167,7 @@ class Config:
 
 
 def with_buffer_sizes(config: dict[str, Any], parameters: int) -> dict[str, Any]:
-    """Each buffer that an engine's config leaves open gets room for a twentieth of the model."""
+    """Size each of ZeRO's buffers that the config doesn't set to a twentieth of the model's parameters."""
     share = math.ceil(parameters / 20 / _ALIGNMENT) * _ALIGNMENT
     sizes = {key: min(usual, share) for key, usual in _BUFFERS.items()}
     return {**config, "zero_optimization": sizes | config["zero_optimization"]}

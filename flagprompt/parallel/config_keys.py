@@ -9,7 +9,7 @@ from flagprompt.errors import FlagpromptError, located, unknown
 
 
 class Only(NamedTuple):
-    """A key that may only say what flagprompt does anyway. A feature's section counts as its `enabled`."""
+    """The rule for a key that may have only one value. For a whole section, that is the value of its `enabled`."""
 
     value: Any
     advice: str = ""
@@ -35,7 +35,7 @@ _OFFLOAD |= _each("fast_init pipeline_read pipeline_write super_offload", _OFF)
 _BF16 = {"enabled": bool, "immediate_grad_update": bool}
 _BF16 |= _each("bf16_master_weights_and_grads bf16_optimizer_states", _OFF)
 
-# DeepSpeed itself acts on these.
+# These keys are passed on to DeepSpeed. flagprompt acts on the others itself.
 PASSED_ON: dict[str, Any] = {
     "zero_optimization": {
         "stage": Literal[0, 1, 2, 3],
@@ -98,7 +98,7 @@ _KEYS = PASSED_ON | {
             Only(False, "use the option checkpoint_activations"),
         ),
     },
-    # DeepSpeed sees only nominal batches, so whatever it measured would be wrong.
+    # DeepSpeed sees only placeholder batch sizes, so whatever it measured would be wrong.
     **_each(
         """tensorboard wandb comet csv_monitor flops_profiler comms_logger wall_clock_breakdown memory_breakdown
         dump_state""",
@@ -115,7 +115,7 @@ _KEYS = PASSED_ON | {
 
 
 def check_keys(values: Mapping[str, Any]) -> None:
-    """Raises an error for the first key that would not be honoured."""
+    """Raise an error for the first key that would not be honoured."""
     scheduler = values.get("scheduler") or {"type": "WarmupLR"}
     kind = scheduler.get("type") if isinstance(scheduler, Mapping) else scheduler
     if str(kind) not in SCHEDULERS:

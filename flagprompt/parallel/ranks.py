@@ -1,4 +1,4 @@
-"""The job's processes, and how they agree. With no launcher there is one, and every call is a plain call."""
+"""The job's ranks, their process groups, and the collective calls by which they agree."""
 
 import atexit
 import os
@@ -23,12 +23,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place in the job. Every rank must make each call; in a job of one, nothing is communicated."""
+
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
 
     @classmethod
     def join(cls, options: ScoringOptions) -> Self:
+        """Connect to the other ranks if this call is part of a launched job, and else stand alone."""
         with alone_unless_asked(options):
             launch = current_launch()
             if launch is None:
@@ -43,12 +46,14 @@ class Ranks:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """All-gather a picklable value: every rank's, in order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def any(self, flag: bool, group: Any = None) -> bool:
+        """Whether the flag is set on any rank, of the job or of a process group. It is also a barrier."""
         if self.size == 1:
             return flag
         votes = torch.tensor(int(flag), device=self.device)
@@ -56,7 +61,7 @@ class Ranks:
         return bool(votes)
 
     def share(self, tensor: Tensor | None, owner: int) -> Tensor:
-        """The owner's tensor, on every rank."""
+        """Broadcast the owner's tensor. The other ranks may pass None, and needn't know its shape."""
         if self.size > 1:
             shape, dtype = self.gather(None if tensor is None else (tensor.shape, tensor.dtype))[owner] or ((), None)
             tensor = torch.empty(shape, dtype=dtype, device=self.device) if tensor is None else tensor.to(self.device)
@@ -65,7 +70,7 @@ class Ranks:
         return tensor
 
     def everywhere(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. An error on any rank is raised on all, so that none is left waiting."""
+        """Do the work on every rank, and gather the results. An error on one is raised on all, so that none hangs."""
         if self.size == 1:
             return [work()]
         outcome: tuple[Any, str | None]
@@ -88,12 +93,14 @@ class Ranks:
         """Rank 0 enters a context for all. It leaves it only once every rank has reached the block's end."""
         with ExitStack() as stack:
             yield self.on_main(lambda: stack.enter_context(manager()))
-            self.any(False)
+            self.any(False)  # a barrier
             self.on_main(stack.close)
 
 
 @dataclass(frozen=True)
 class Group:
+    """A torch process group, with this rank's index in it."""
+
     rank: int
     size: int
     handle: Any
@@ -101,7 +108,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Topology:
-    """Neighbouring ranks share one copy of the model; the copies share out the rows."""
+    """This rank's two groups: the neighbours that share its copy of the model, and its peers in the other copies."""
 
     tensor: Group
     data: Group
@@ -109,7 +116,7 @@ class Topology:
 
 @cache
 def topology(tensor_size: int, timeout: float) -> Topology:
-    grid = torch.arange(dist.get_world_size()).view(-1, tensor_size)
+    grid = torch.arange(dist.get_world_size()).view(-1, tensor_size)  # [copies, ranks in a copy]
 
     def group(members: Tensor) -> Group:
         handle, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timedelta(seconds=timeout))

@@ -1,4 +1,4 @@
-"""Scores records across the ranks: each exactly once, and every rank gets all the results in order."""
+"""Data-parallel scoring: each record is scored once, and every rank gets all the results in order."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -20,14 +20,14 @@ from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.tasks import PVP
 
 
-def deal(shapes: Sequence[Shape], hands: int) -> list[list[int]]:
-    """Share out indices so that each hand gets about as many tokens. Every rank works out the same deal."""
-    shares: list[list[int]] = [[] for _ in range(hands)]
-    loads = [(0, hand) for hand in range(hands)]
+def balance_tokens(shapes: Sequence[Shape], ranks: int) -> list[list[int]]:
+    """Each rank's indices, so that all get about as many tokens (greedy longest-first partitioning)."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
     for index in sorted(range(len(shapes)), key=lambda index: -shapes[index].tokens):
-        load, hand = loads[0]
-        shares[hand].append(index)
-        heapq.heapreplace(loads, (load + shapes[index].tokens, hand))
+        load, rank = loads[0]
+        shares[rank].append(index)
+        heapq.heapreplace(loads, (load + shapes[index].tokens, rank))
     return shares
 
 
@@ -35,13 +35,14 @@ def deal(shapes: Sequence[Shape], hands: int) -> list[list[int]]:
 def score_on_ranks(
     model: Model, records: Batch, options: ScoringOptions, advance: Callable[[int], None]
 ) -> list[Scores]:
+    """The label scores of each record. Every rank must call this with the same records."""
     Ranks.join(options)
     with watching_ranks():
         shards = _shards(model, options)
         if len(set(shards.ranks.gather(hash(tuple((*each.before, *each.after) for each in records.records))))) > 1:
             raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
         data = shards.topology.data
-        mine = deal([model.shape(records, record) for record in records.records], data.size)[data.rank]
+        mine = balance_tokens([model.shape(records, record) for record in records.records], data.size)[data.rank]
         budget = TokenBudget.for_hardware(shards.hardware, options.batch_size)
 
         with model.evaluating(), shards.lockstep(lambda: model(_one_short_pass(records))):
@@ -54,12 +55,13 @@ def score_on_ranks(
 
 
 def _shards(model: Model, options: ScoringOptions) -> Shards:
+    """The shards that the model is training on or was last scored on, if they suit, and else new ones."""
     held = model.placement
     if isinstance(held, Shards) and held.is_training:
         return held
     config = Config.load(options.deepspeed_config)
     options = config.settle(options)
-    if isinstance(held, Shards) and held.options == options:
+    if isinstance(held, Shards) and held.reuse_for(options):
         return held
     shards = Shards(model, options, config)
     shards.load()
@@ -67,6 +69,7 @@ def _shards(model: Model, options: ScoringOptions) -> Shards:
 
 
 def _one_short_pass(records: Batch) -> Batch:
+    """The cheapest batch that takes exactly one forward pass, for a rank that has finished its own rows."""
     record = min(records.records, key=lambda each: len(each.before) + len(each.after))
-    pvp = PVP(records.pvp.pattern)  # with the usual decoding
+    pvp = PVP(records.pvp.pattern)  # drops stepwise decoding, which takes a pass for each token
     return replace(records, records=(replace(record, answers=record.answers[:1]),), pvp=pvp)

@@ -1,7 +1,8 @@
-"""A model whose weights are spread over the ranks."""
+"""Loads a model onto the ranks, with its weights sharded by tensor parallelism, by ZeRO stage 3, or by both."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from flagprompt.parallel.tensor import Split, split_layers
 
 
 class _Root(nn.Module):
-    """What DeepSpeed wraps. Stage 3 follows a pass only if it starts here."""
+    """The module that DeepSpeed wraps. Stage 3's hooks track a forward pass only if it starts here."""
 
     def __init__(self, *content: nn.Module) -> None:
         super().__init__()
@@ -28,12 +29,17 @@ class _Root(nn.Module):
 
 
 class Shards:
+    """One rank's share of a model. Making it checks all that can be checked before `load` reads the weights.
+
+    `max_grad_norm` is given for training, and only then.
+    """
+
     def __init__(
         self, model: Model, options: ScoringOptions, config: Config, max_grad_norm: float | None = None
     ) -> None:
-        """`max_grad_norm` is given for training, and only then. All that can fail before weights load does so here."""
         self.model, self.options, self.hardware = model, options, Hardware.choose(options)
         self.is_training = max_grad_norm is not None
+        self._is_stored_in_fp32 = self.hardware.precision == "fp32"
         size = options.model_parallel_size or 1
         if size > 1 and model.adapter is not None and model.adapter.kind == "ia3":
             raise FlagpromptError("ia3 doesn't work with model_parallel_size; use lora, or ZeRO stage 3")
@@ -53,9 +59,9 @@ class Shards:
         self._in_lockstep = self._is_busy = False
 
     def load(self, *companions: nn.Module, make_optimizer: Callable[[], torch.optim.Optimizer] | None = None) -> None:
-        """Read this rank's share of the weights. `companions` are trained with the model.
+        """Read this rank's share of the weights. `companions` are modules that train with it, as an objective does.
 
-        Each tensor goes from the mapped file to its shard before the next is touched.
+        Each tensor goes from the memory-mapped file to its shard before the next is read, to keep the peak memory low.
         """
         network = self.model.whole_network()
         if self._plan is not None:
@@ -67,7 +73,7 @@ class Shards:
             self.hardware.place(network, narrow=True)
             return
 
-        from flagprompt.parallel.backend import Partitioner, protect_recomputed, start_engine
+        from flagprompt.parallel.backend import Partitioner, mark_tensor_parallel, protect_recomputed, start_engine
 
         device, dtype = self.hardware.device, self.hardware.dtype
         config = with_buffer_sizes(self._config, network.num_parameters())
@@ -79,8 +85,7 @@ class Shards:
             parameter.data = (split.shard(parameter.data) if split else parameter.data).to(
                 device, dtype, copy=not split
             )
-            # So that clipping counts every rank's shard, and a whole parameter only once.
-            parameter.tensor_model_parallel = split is not None  # type: ignore[attr-defined]
+            mark_tensor_parallel(parameter, split is not None)
             if self._is_stage_3:
                 partition(parameter)
         for buffer in root.buffers():
@@ -90,14 +95,33 @@ class Shards:
         optimizer = None if make_optimizer is None else make_optimizer()
         self.engine = start_engine(root, optimizer, config, self.topology)
 
+    def reuse_for(self, options: ScoringOptions) -> bool:
+        """Score with these options from now on, if that needs no new shards. Returns whether it does so.
+
+        Shards in fp32 serve every precision through autocast, as an ensemble whose patterns differ in precision needs.
+        Stage 3 can't do that, since its engine is built for one precision.
+        """
+        if options == self.options:
+            return True
+        differs_only_in_precision = replace(options, precision=self.options.precision) == self.options
+        if not (differs_only_in_precision and self._is_stored_in_fp32) or self._is_stage_3:
+            return False
+        self.options, self.hardware = options, Hardware.choose(options)
+        self.model.hold(self.model.network, self.hardware, is_whole=False, placement=self)
+        return True
+
     def run(self, work: Callable[[], Tensor]) -> Tensor:
+        """Run one forward pass. In `lockstep`, it first tells the idle ranks that another pass is coming."""
         if self._is_busy:
             self._anyone_busy()
         return self.engine.module(work) if self._in_lockstep else work()
 
     @contextmanager
     def lockstep(self, one_pass: Callable[[], object]) -> Iterator[None]:
-        """Under stage 3 a pass needs every rank's weights, so a rank that is done repeats `one_pass` until all are."""
+        """Let the ranks make different numbers of forward passes inside the block.
+
+        Under stage 3 a pass gathers weights from every rank, so one that is done repeats `one_pass` until all are.
+        """
         self._in_lockstep = self._is_busy = self._is_stage_3
         try:
             yield

@@ -1,4 +1,8 @@
-"""Tensor parallelism, applied from outside to a plain network. Its modules keep their classes and their names."""
+"""Megatron-style tensor parallelism, applied with hooks so that a network's modules keep their classes and names.
+
+A column-parallel layer computes a slice of its outputs on each rank. The row-parallel layer after it multiplies that
+slice, and an all-reduce adds up the ranks' results. A family's `TensorPlan` says which layers are which.
+"""
 
 import re
 from collections.abc import Iterator
@@ -17,17 +21,19 @@ from flagprompt.parallel.ranks import Group
 
 @dataclass(frozen=True)
 class Split:
-    """How a tensor is shared out: along `dim`, and separately in each of the `fused` matrices that it holds."""
+    """How a tensor is sharded: along `dim`, and apart for each of the `fused` matrices in it, such as Q, K and V."""
 
     dim: int
     fused: int
     group: Group
 
     def shard(self, whole: Tensor) -> Tensor:
+        """A copy of this rank's slice."""
         parts = whole.unflatten(self.dim, (self.fused, self.group.size, -1)).select(self.dim + 1, self.group.rank)
         return parts.clone(memory_format=torch.contiguous_format).flatten(self.dim, self.dim + 1)
 
     def join(self, shard: Tensor) -> Tensor:
+        """The whole tensor, all-gathered from the ranks' slices."""
         shards = [torch.empty_like(shard) for _ in range(self.group.size)]
         dist.all_gather(shards, shard.contiguous(), self.group.handle)
         parts = torch.stack([each.unflatten(self.dim, (self.fused, -1)) for each in shards], self.dim + 1)
@@ -73,7 +79,7 @@ def _matching(network: nn.Module, pattern: str) -> Iterator[tuple[str, Any]]:
 
 
 def _cut_parts(layer: Any, lora_matrix: str) -> list[Any]:
-    """Under LoRA: the frozen matrix, and the one of the update's two that has the dimension being cut."""
+    """The layer itself, or under LoRA, its frozen base and the LoRA matrix that has the sharded dimension."""
     return [layer.base_layer, *getattr(layer, lora_matrix).values()] if hasattr(layer, lora_matrix) else [layer]
 
 
@@ -96,7 +102,7 @@ def _summed(tensor: Tensor, group: Group) -> Tensor:
 
 
 class _SumGradients(torch.autograd.Function):
-    """An input that every rank reads gets the sum of their gradients."""
+    """The identity, with an all-reduce in the backward pass. It stands before a column-parallel layer."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, group: Group) -> Tensor:
@@ -109,6 +115,8 @@ class _SumGradients(torch.autograd.Function):
 
 
 class _SumOutputs(torch.autograd.Function):
+    """An all-reduce, with the identity in the backward pass. It stands after a row-parallel layer."""
+
     @staticmethod
     def forward(context: Any, outputs: Tensor, group: Group) -> Tensor:
         return _summed(outputs, group)

@@ -17,7 +17,10 @@ _SECONDS_BETWEEN_LOOKS = 5
 
 @contextmanager
 def watching_ranks() -> Iterator[None]:
-    """A rank that loses another raises an error. The stalled rank itself is ended once the others have given up."""
+    """Turn a failed collective call into a one-line error, and end this process if it is the one that stalled.
+
+    A rank that times out sets a key in the job's store. A thread on each rank polls for that key.
+    """
     if current_launch() is None:  # any process group is then a host program's
         yield
         return

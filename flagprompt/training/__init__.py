@@ -1,4 +1,4 @@
-"""One training loop, what it minimises, and the engines that carry it out."""
+"""Fine-tuning: the Trainer, its loop and losses, and the engines that take its steps in one process or on many."""
 
 from flagprompt.training.objectives import LabelLoss, Objective
 from flagprompt.training.trainer import Trainer

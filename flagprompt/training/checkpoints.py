@@ -1,4 +1,8 @@
-"""Resume state, in a run folder's `checkpoints/`. Each rank writes its share of the tensors, each tensor whole."""
+"""Checkpoints for resuming, in a run folder's `checkpoints/`.
+
+Each is a folder with `progress.json` and safetensors files. Every tensor is stored unsharded, by the one rank that owns
+it, so a checkpoint can be resumed on any number of ranks.
+"""
 
 import os
 import re
@@ -21,22 +25,24 @@ _BYTES_IN_A_FILE = 2**27  # about as much as a rank holds in host memory while i
 
 
 class Progress(msgspec.Struct, kw_only=True):
-    """What the loop knows after a step."""
+    """The loop's state after a step. It is stored as `progress.json`."""
 
     settings: dict[str, Any]
     format: int = FORMAT
     step: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
-    recent_losses: list[float] = []
+    recent_losses: list[float] = []  # since the last log line
     history: list[dict[str, Any]] = []
     best_step: int | None = None
-    best_rank: tuple[float, float] | None = None
-    engine: dict[str, Any] = {}
-    files: list[str] = []
+    best_rank: tuple[float, float] | None = None  # the best step's dev metric and negated loss; higher is better
+    engine: dict[str, Any] = {}  # its counters
+    files: list[str] = []  # the checkpoint's safetensors files
 
 
 class Checkpoints:
+    """The checkpoints of one run folder, of which the latest `keep` stay."""
+
     def __init__(self, run_folder: Path, keep: int) -> None:
         self._folder, self._keep = run_folder / "checkpoints", keep
         if self._folder.exists() and not self._folder.is_dir():
@@ -49,11 +55,12 @@ class Checkpoints:
         return sorted(filter(_is_checkpoint, self._folder.glob("step-*")))
 
     def _path(self, progress: Progress) -> Path:
+        """The folder for this step. It gets a suffix where another program's checkpoint has the usual name."""
         usual, other = (self._folder / f"step-{progress.step:08d}{end}" for end in ("", "-flagprompt"))
         return other if other.exists() or (os.path.lexists(usual) and not _is_checkpoint(usual)) else usual
 
     def show_life(self) -> None:
-        """Tells a job that waits for the run folder that this one is training on."""
+        """A heartbeat: touch the run folder, to tell a job that waits for it that this one is still training."""
         with suppress(OSError):
             os.utime(self._folder.parent)
 
@@ -69,16 +76,16 @@ class Checkpoints:
     def restore(self, engine: Engine, progress: Progress) -> None:
         folder, owners = self._path(progress), engine.owners()
         with _reading(folder):
-            homes: dict[str, Path] = {}
+            file_of: dict[str, Path] = {}
             for name in progress.files:
                 with safe_open(folder / Path(name).name, "pt") as file:
-                    homes |= dict.fromkeys(file.keys(), folder / Path(name).name)
+                    file_of |= dict.fromkeys(file.keys(), folder / Path(name).name)
             for name, owner in owners.items():
-                optional = [key for key in STATE_KEYS[1:] if f"{name}/{key}" in homes]
-                is_keeper = progress.best_step is not None and owner == engine.ranks.rank
-                for key in ["weight", *optional, *(["best"] if is_keeper else [])]:
-                    # Opened anew each time, since an open file keeps all that was read from it in memory.
-                    with safe_open(homes[f"{name}/{key}"], "pt") as file:
+                optional = [key for key in STATE_KEYS[1:] if f"{name}/{key}" in file_of]
+                keeps_best = progress.best_step is not None and owner == engine.ranks.rank
+                for key in ["weight", *optional, *(["best"] if keeps_best else [])]:
+                    # The file is opened anew each time, since an open file keeps all that was read from it in memory.
+                    with safe_open(file_of[f"{name}/{key}"], "pt") as file:
                         value = file.get_tensor(f"{name}/{key}")
                         if key == "best":
                             engine.best[name] = value.clone()
@@ -108,6 +115,7 @@ class Checkpoints:
             discard(old)
 
     def sweep(self) -> None:
+        """Delete the partial checkpoints that a killed job left."""
         sweep(self._folder)
 
     def clear(self) -> None:
@@ -121,7 +129,7 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 class _Writer:
-    """One rank's files. A failure waits until `close`, because the other ranks need this one to go on gathering."""
+    """Writes one rank's files. An error is held until `close`, as the other ranks need this one to gather tensors."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank

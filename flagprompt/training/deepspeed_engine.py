@@ -1,4 +1,4 @@
-"""Training on a launcher's ranks, with DeepSpeed."""
+"""The engine for a launcher's ranks, on DeepSpeed."""
 
 import math
 from typing import Any
@@ -12,29 +12,30 @@ from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import TokenBudget, out_of_memory_on_ranks
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel import backend
-from flagprompt.parallel.scoring import deal
+from flagprompt.parallel.scoring import balance_tokens
 from flagprompt.parallel.shards import Shards
-from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult
+from flagprompt.training.engine import ADAM_MOMENTS, Engine, ModelWithLoss, PlainState, StepResult
 from flagprompt.training.random_state import set_seed
 from flagprompt.training.schedule import Schedule
 
-_SCALER_COUNTERS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-
 
 class DeepSpeedEngine(Engine):
-    """Every rank knows the whole batch, so all work out who takes which rows without a word between them."""
+    """Data-parallel training with ZeRO, over copies of the model that may each be tensor-parallel.
+
+    Every rank is given the whole batch, so each works out its own rows and all others' with no communication.
+    """
 
     def __init__(self, with_loss: ModelWithLoss, schedule: Schedule, options: TrainingOptions, shards: Shards) -> None:
         self._with_loss, self._shards, self._max_norm = with_loss, shards, schedule.max_grad_norm
-        set_seed(options.seed, shards.hardware.device)  # for a new head
-        shards.load(with_loss.objective, make_optimizer=lambda: with_loss.optimizer(schedule))
+        set_seed(options.seed, shards.hardware.device)  # a new head's weights are drawn as the model loads
+        shards.load(with_loss.objective, make_optimizer=lambda: with_loss.optimizer(schedule, backend.ndim))
         set_checkpointing(with_loss.model.network, options.checkpoint_activations)
         with_loss.train()
         self.ranks, self.tensors, self.best = shards.ranks, with_loss.changing_tensors(), {}
         self._engine = shards.engine
         self._adam = self._engine.basic_optimizer
         self._plain = PlainState(self._adam)
-        self._zero = backend.ZeroState(self._engine, shards.topology) if self._engine.zero_optimization() else None
+        self._zero = backend.zero_state(self._engine, shards.topology, ADAM_MOMENTS)
         self._budget = TokenBudget.for_hardware(shards.hardware, options.micro_batch_size)
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
@@ -50,8 +51,8 @@ class DeepSpeedEngine(Engine):
         if not math.isfinite(loss):
             return StepResult(math.nan)
 
-        # The gradients are per row, and should be per whatever the objective counts. ZeRO shows them only to Adam,
-        # after clipping, so the clipping norm moves by as much the other way.
+        # The gradients are divided by the number of rows, and should be divided by the objective's count. Under ZeRO
+        # they can be rescaled only inside Adam's step, after clipping, so the clipping norm is scaled inversely.
         factor = len(batch) / (count or len(batch))
         backend.set_clipping(self._engine, self._max_norm / factor)
         for group in self._adam.param_groups:
@@ -60,27 +61,25 @@ class DeepSpeedEngine(Engine):
             self._engine.step()
         if self._engine.fp16_enabled():
             return StepResult(loss / (count or 1), skipped=not self._engine.was_step_applied())
-        # DeepSpeed gives a norm that is not finite as -1.
-        norm = float(self._engine.get_global_grad_norm() or 0)
-        return StepResult(loss / (count or 1) if self._engine.was_step_applied() and 0 <= norm < math.inf else math.nan)
+        return StepResult(loss / (count or 1) if backend.had_finite_gradients(self._engine) else math.nan)
 
     def _accumulate(self, batch: Batch) -> Tensor:
-        """[2]: this rank's sum of losses, and their count."""
+        """Accumulate the gradients of this rank's rows. Returns their summed loss and its count, [2]."""
         data = self._shards.topology.data
         shapes = [self._with_loss.model.shape(batch, record) for record in batch.records]
         plans = [
             [[share[position] for position in group] for group in self._budget.plan([shapes[index] for index in share])]
-            for share in deal(shapes, data.size)
+            for share in balance_tokens(shapes, data.size)
         ]
         passes, mine = max(map(len, plans)), plans[data.rank]
         shortest = min(range(len(batch)), key=lambda index: shapes[index].tokens)
         totals = torch.zeros(2, dtype=torch.float64, device=self._shards.hardware.device)
         for number in range(passes):
-            # All must make as many passes, so a rank that has run out of rows repeats one at no weight.
+            # Passes are collective, so a rank that has run out of rows repeats one with a weight of 0.
             weight, indices = (1, mine[number]) if number < len(mine) else (0, [shortest])
             self._engine.set_gradient_accumulation_boundary(number == passes - 1)
             loss, count = self._forward(batch.of(batch.records[index] for index in indices))
-            # DeepSpeed averages over the ranks.
+            # DeepSpeed averages the gradients over the ranks, and multiplying by their number makes that a sum.
             self._engine.backward(loss * (weight * data.size / len(batch)), scale_wrt_gas=False)
             totals[0] += weight * loss.detach()
             totals[1] += weight * count
@@ -114,14 +113,10 @@ class DeepSpeedEngine(Engine):
         self._state(tensor).write(tensor, key, value if split is None or value.dim() == 0 else split.shard(value))
 
     def get_counters(self) -> dict[str, Any]:
-        scaler = backend.loss_scaler(self._engine)
-        return {"loss_scaler": {name: getattr(scaler, name) for name in _SCALER_COUNTERS if hasattr(scaler, name)}}
+        return {"loss_scaler": backend.get_loss_scaler_state(self._engine)}
 
     def set_counters(self, counters: dict[str, Any]) -> None:
-        scaler = backend.loss_scaler(self._engine)
-        for name in _SCALER_COUNTERS:
-            if hasattr(scaler, name) and name in counters.get("loss_scaler", {}):
-                setattr(scaler, name, counters["loss_scaler"][name])
+        backend.set_loss_scaler_state(self._engine, counters.get("loss_scaler", {}))
 
     def finish(self) -> None:
         model, objective = self._with_loss.model, self._with_loss.objective
@@ -132,13 +127,13 @@ class DeepSpeedEngine(Engine):
         network = model.read_network() if self.ranks.is_main else None
         for name, parameter in model.network.named_parameters():
             if model.adapter is not None and not parameter.requires_grad:
-                continue  # the files have it, with all its digits
+                continue  # a frozen weight is read from its file, at full precision
             weight = self._final_weight(parameter)
             if network is not None:
                 network.get_parameter(name).data = weight
         own = {name: self._final_weight(parameter) for name, parameter in objective.named_parameters()}
         self._engine.destroy()
-        # New parameters, as DeepSpeed's marks on the old ones would mislead a later training.
+        # The objective gets new parameters, as DeepSpeed's attributes on the old ones would mislead a later training.
         for name, weight in own.items():
             parent, _, attribute = name.rpartition(".")
             is_trained = objective.get_parameter(name).requires_grad

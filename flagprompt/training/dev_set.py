@@ -1,4 +1,4 @@
-"""The dev rows, and those of them that may pick the best step."""
+"""Evaluation on the dev rows during training."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,13 +8,17 @@ from flagprompt.utils.reporting import counted, log
 
 
 class DevSet:
-    """Training rows among the dev rows would favour the most overfitted step, so only the held-out rows pick it."""
+    """The dev rows, and which of them are held out from training.
+
+    Only those pick the best step, since rows that were trained on would favour the most overfitted one.
+    """
 
     def __init__(self, predictor: Predictor, rows: Sequence[Example], metrics: Mapping[str, Metric]) -> None:
         self._predictor, self._rows, self._metrics = predictor, rows, metrics
         self._held_out = [index for index, row in enumerate(rows) if not predictor.was_trained_on(row)]
 
     def report_overlap(self, picks_step: bool) -> None:
+        """Warn if some dev rows are training rows too."""
         if not (shared := len(self._rows) - len(self._held_out)):
             return
         picking = f"; the other {len(self._held_out):,} pick the best step"
@@ -28,7 +32,7 @@ class DevSet:
         )
 
     def evaluate(self) -> tuple[Evaluation, Evaluation]:
-        """On all the rows, and on the held-out ones, or all again if there are none."""
+        """Two evaluations: of all the rows, and of the held-out ones. If none is held out, both are of all the rows."""
         predictor, predictions = self._predictor, self._predictor.predict(self._rows)
         whole = predictor.evaluate(self._rows, self._metrics, predictions=predictions)
         if len(self._held_out) in (0, len(self._rows)):

@@ -1,4 +1,4 @@
-"""Training in one process."""
+"""The engine for one process, in plain PyTorch."""
 
 import math
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ from flagprompt.training.schedule import Schedule
 
 
 class LocalEngine(Engine):
-    """Weights stay in fp32. A lower precision applies to the forward and backward passes."""
+    """Mixed-precision training with gradient accumulation. The weights stay in fp32, and the passes use autocast."""
 
     def __init__(self, with_loss: ModelWithLoss, schedule: Schedule, options: TrainingOptions) -> None:
         self._with_loss, self._max_norm = with_loss, schedule.max_grad_norm
         self._hardware = hardware = Hardware.choose(options)
-        set_seed(options.seed, hardware.device)  # for a new head
+        set_seed(options.seed, hardware.device)  # a new head's weights are drawn as the model loads
         with_loss.model.materialize(hardware, trainable=True)
         set_checkpointing(with_loss.model.network, options.checkpoint_activations)
         with_loss.to(hardware.device).train()
@@ -35,22 +35,20 @@ class LocalEngine(Engine):
         self._state = PlainState(self._optimizer)
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._budget = TokenBudget.for_hardware(hardware, options.micro_batch_size)
-        # A batch touches few of a vocabulary's rows. On a CPU it pays to add just those to one lasting gradient.
-        self._words = with_loss.model.network.get_input_embeddings().weight
-        self._tables = [
+        # A batch touches few rows of the word embeddings. On a CPU, it is faster to add sparse gradients to one dense
+        # gradient that is kept between steps than to allocate a dense one in every pass.
+        self._embeddings = with_loss.model.network.get_input_embeddings().weight
+        self._sparse_layers = [
             module
             for module in with_loss.modules()
             if type(module) is nn.Embedding
-            and module.weight is self._words
-            and self._words.requires_grad
-            and self._words.is_cpu
+            and module.weight is self._embeddings
+            and self._embeddings.requires_grad
+            and self._embeddings.is_cpu
         ]
         self._clear_gradients()
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
-        self._with_loss.model.materialize(
-            self._hardware, trainable=True
-        )  # an evaluation may have used another precision
         with self._adding_word_gradients_in_place():
             while (totals := self._accumulate(batch, seed)) is None:
                 pass
@@ -61,37 +59,44 @@ class LocalEngine(Engine):
         divisor = count / len(batch)
         if self._max_norm:
             divisor = torch.maximum(divisor, norm / self._max_norm)
-        # The fused optimizer divides and skips by these in its own pass, so nothing has to wait for their values.
-        is_broken = ~norm.isfinite()
-        vars(self._optimizer).update(grad_scale=divisor, found_inf=is_broken.float())
+        # Fused AdamW divides the gradients by grad_scale, and skips the step on found_inf, as it does for GradScaler.
+        # Clipping this way saves the pass over every gradient that clip_grad_norm_ would make.
+        not_finite = ~norm.isfinite()
+        vars(self._optimizer).update(grad_scale=divisor, found_inf=not_finite.float())
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
         self._scaler.update()
         self._clear_gradients()
-        mean, skipped = torch.stack([loss / count, is_broken]).tolist()
+        mean, skipped = torch.stack([loss / count, not_finite]).tolist()
         return StepResult(math.nan) if skipped and not self._scaler.is_enabled() else StepResult(mean, bool(skipped))
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        yield
+        # Scoring may have set the model to another precision.
+        self._with_loss.model.materialize(self._hardware, trainable=True)
+
     def _clear_gradients(self) -> None:
-        kept = self._words.grad
+        kept = self._embeddings.grad
         self._optimizer.zero_grad()
-        if self._tables:
-            self._words.grad = torch.zeros_like(self._words) if kept is None else kept.zero_()
+        if self._sparse_layers:
+            self._embeddings.grad = torch.zeros_like(self._embeddings) if kept is None else kept.zero_()
 
     @contextmanager
     def _adding_word_gradients_in_place(self) -> Iterator[None]:
-        for table in self._tables:
-            table.sparse = True
+        for layer in self._sparse_layers:
+            layer.sparse = True
         try:
             yield
         finally:
-            for table in self._tables:
-                table.sparse = False
+            for layer in self._sparse_layers:
+                layer.sparse = False
 
     def _accumulate(self, batch: Batch, seed: int) -> tuple[Tensor, Tensor] | None:
-        """Sum the gradients of the loss per row, and give the loss's sum and count.
+        """Accumulate the gradients of the summed loss over `len(batch)`, and return that sum and its count.
 
-        None if memory ran out, after making room for another try.
+        If memory runs out, it clears the gradients, makes the micro-batches smaller, and returns None.
         """
         set_seed(seed, self._hardware.device)
         shapes = [self._with_loss.model.shape(batch, record) for record in batch.records]

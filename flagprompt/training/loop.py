@@ -1,15 +1,16 @@
-"""The one training loop."""
+"""The training loop, which every method and every engine shares."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
+from typing import Any
 
 from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import TrainingOptions
 from flagprompt.predictors.base import Evaluation
-from flagprompt.training.charts import Chart
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.dev_set import DevSet
 from flagprompt.training.engine import Engine, StepResult
@@ -19,36 +20,43 @@ from flagprompt.utils.reporting import counted, log, progress
 
 # The loss scale halves with each skip, so after this many it is far below 1 and overflow is not the cause.
 _MOST_SKIPS_IN_A_ROW = 24
-_USUAL_EVALUATIONS = 5
+_DEFAULT_EVALUATIONS = 5
 
 
 @dataclass
 class Loop:
+    """Takes the schedule's steps, and between them logs, evaluates on dev, saves checkpoints and stops if told to."""
+
     engine: Engine
     schedule: Schedule
     options: TrainingOptions
     state: Progress
     checkpoints: Checkpoints | None
     dev: DevSet | None
-    chart: Chart = field(default=lambda step, figures: None)
+    _writer: Any = field(default=None, init=False)  # TensorBoard's, on rank 0 while the loop runs
 
     def run(self, records: Batch) -> Evaluation | None:
-        """Take the remaining steps. Leaves the kept weights in the model, and returns their evaluation."""
+        """Take the remaining steps. The model is left with the best weights on dev, whose evaluation is returned."""
         state, schedule, options = self.state, self.schedule, self.options
         self._restore()
-        eval_interval = options.eval_interval or math.ceil(schedule.steps / _USUAL_EVALUATIONS)
+        eval_interval = options.eval_interval or math.ceil(schedule.steps / _DEFAULT_EVALUATIONS)
         stopping = nullcontext(lambda: False) if self.checkpoints is None else stop_requests()
-        with progress("training", schedule.steps, state.step) as advance, stopping as is_told_to_stop:
+        with (
+            self._tensorboard(),
+            progress("training", schedule.steps, state.step) as advance,
+            stopping as is_told_to_stop,
+        ):
             for step in range(state.step + 1, schedule.steps + 1):
                 batch = records.of(records.records[index] for index in schedule.indices(step))
                 seed, lr = schedule.step_seed(step), schedule.learning_rate(step, state.skipped_steps)
                 result = self.engine.step(replace(batch, seed=seed), lr, seed)
                 state.step, is_last = step, step == schedule.steps
-                self._count(result, is_last)
+                self._record_step(result, is_last)
                 if step % options.log_interval == 0 or is_last:
                     self._log(lr)
                 if self.dev is not None and (step % eval_interval == 0 or is_last):
-                    self._record_evaluation(*self.dev.evaluate())
+                    with self.engine.evaluating():
+                        self._record_evaluation(*self.dev.evaluate())
                 must_stop = self.engine.ranks.any(is_told_to_stop())
                 if self.checkpoints is not None and (must_stop or step % options.save_interval == 0):
                     self.checkpoints.save(self.engine, state)
@@ -60,6 +68,23 @@ class Loop:
                 advance(1)
         return self._keep_best()
 
+    @contextmanager
+    def _tensorboard(self) -> Iterator[None]:
+        if self.options.tensorboard is None or not self.engine.ranks.is_main:
+            yield
+            return
+
+        from torch.utils.tensorboard import SummaryWriter
+
+        # A resumed run takes some steps again, and purge_step hides their earlier figures.
+        with SummaryWriter(str(self.options.tensorboard), purge_step=self.state.step + 1) as self._writer:
+            yield
+
+    def _chart(self, figures: Mapping[str, float]) -> None:
+        if self._writer is not None:
+            for name, value in figures.items():
+                self._writer.add_scalar(name, value, self.state.step)
+
     def _restore(self) -> None:
         if self.checkpoints is None:
             return
@@ -69,7 +94,7 @@ class Loop:
             self.checkpoints.restore(self.engine, self.state)
             log.info("resuming after step %d", self.state.step)
 
-    def _count(self, result: StepResult, is_last: bool) -> None:
+    def _record_step(self, result: StepResult, is_last: bool) -> None:
         state = self.state
         if not math.isfinite(result.loss):
             raise FlagpromptError(
@@ -89,7 +114,7 @@ class Loop:
         loss = fmean(state.recent_losses)
         state.recent_losses = []
         state.history.append({"step": state.step, "loss": loss, "lr": lr})
-        self.chart(state.step, {"train/loss": loss, "train/learning_rate": lr})
+        self._chart({"train/loss": loss, "train/learning_rate": lr})
         skips = f", {counted(state.skipped_steps, 'step')} skipped for overflow" if state.skipped_steps else ""
         log.info("step %d/%d: loss %.4f, learning rate %.2e%s", state.step, self.schedule.steps, loss, lr, skips)
 
@@ -97,7 +122,7 @@ class Loop:
         state = self.state
         state.history.append({"step": state.step, "dev": asdict(evaluation)})
         shown = {**evaluation.metrics, "loss": evaluation.loss}
-        self.chart(state.step, {f"dev/{name}": value for name, value in shown.items()})
+        self._chart({f"dev/{name}": value for name, value in shown.items()})
         log.info("step %d on dev: %s", state.step, ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
         name = self.options.best_metric or next(iter(evaluation.metrics))
         if name == "last":

@@ -1,4 +1,8 @@
-"""Catches an objective that classifies with parameters of its own, which a predictor would be without."""
+"""Refuses an objective that classifies with parameters of its own.
+
+A predictor has only the model, so such a training would reach a low loss and then predict badly. There are two checks:
+one of the autograd graph on the first batch, and one of accuracy on the training rows after the last.
+"""
 
 import math
 from collections import Counter
@@ -18,7 +22,7 @@ from flagprompt.training.objectives import LabelLoss, Objective
 Target = tuple[float, ...]
 
 _MOST_ROWS, _ROWS_IN_A_PASS = 64, 8
-# The objective's lead over the scores counts from this much balanced accuracy, and this z of McNemar's test.
+# The objective is refused if it beats the scores by this much balanced accuracy, with this z in McNemar's test.
 _LEAST_LEAD, _LEAST_Z = 0.1, 1.5
 
 
@@ -27,37 +31,37 @@ def needs_checking(objective: Objective) -> bool:
 
 
 def loss_through_scores(objective: Objective, model: Model, batch: Batch) -> tuple[Tensor, int | Tensor]:
-    """The objective's result, or an error if no gradient would reach the model by way of its scores."""
+    """Call the objective, and raise an error if its loss has no gradient through the model's scores."""
     with _outputs_of(model) as outputs:
         loss, count = objective(model, batch)
     scores = [(each.scores, each.logits, each.token_scores and each.token_scores.values) for each in outputs]
     sources = {tensor.grad_fn for tensors in scores for tensor in tensors if tensor is not None}
     if outputs and sources.isdisjoint(_graph(loss)):
-        raise _dropped(objective, "its loss doesn't train the model's scores")
+        raise _refusal(objective, "its loss doesn't train the model's scores")
     return loss, count
 
 
 @torch.no_grad()
 def check_scores_suffice(objective: Objective, model: Model, records: Batch) -> None:
-    """After training: an error if the objective can tell the training rows' labels where the scores alone can't.
+    """After training, raise an error if the objective is clearly more accurate on the training rows than the scores.
 
-    A loss's own prediction for a row is the label at which it is lowest.
+    An objective's prediction for a row is taken to be the label that gives the lowest loss.
     """
     rows = records.records[:: math.ceil(len(records) / _MOST_ROWS)]
     rows = tuple(replace(row, target=_hard_target(row, records.is_multi_label)) for row in rows)
     objective.to(model.hardware.device)
-    plain = _rights(LabelLoss(), model, records.of(rows))
+    plain = _is_correct(LabelLoss(), model, records.of(rows))
     if all(plain):
         return
-    leads = [own - usual for own, usual in zip(_rights(objective, model, records.of(rows)), plain, strict=True)]
+    leads = [own - usual for own, usual in zip(_is_correct(objective, model, records.of(rows)), plain, strict=True)]
     sizes = Counter(row.target for row in rows)
     lead = sum(each / sizes[row.target] for each, row in zip(leads, rows, strict=True)) / len(sizes)
     if lead >= _LEAST_LEAD and sum(leads) >= _LEAST_Z * math.sqrt(sum(map(abs, leads))):
         found = f"it gets {sum(plain) + sum(leads)} of {len(rows)} training rows right, and the scores {sum(plain)}"
-        raise _dropped(objective, found)
+        raise _refusal(objective, found)
 
 
-def _dropped(objective: Objective, evidence: str) -> FlagpromptError:
+def _refusal(objective: Objective, evidence: str) -> FlagpromptError:
     names = listing((name for name, each in objective.named_parameters() if each.requires_grad), 4)
     return FlagpromptError(
         f"the objective {type(objective).__name__} classifies with parameters of its own ({names}): {evidence}. "
@@ -74,7 +78,7 @@ def _outputs_of(model: Model) -> Iterator[list[Any]]:
 
 
 def _graph(tensor: Tensor) -> set[Any]:
-    """The autograd nodes that a backward pass from it would run."""
+    """The autograd nodes that a backward pass from the tensor would run."""
     seen: set[Any] = set()
     waiting = [tensor.grad_fn]
     while waiting:
@@ -89,9 +93,9 @@ def _hard_target(row: Record, is_multi_label: bool) -> Target:
     return row.target if is_multi_label else tuple(float(share == max(row.target)) for share in row.target)
 
 
-def _rights(objective: Objective, model: Model, records: Batch) -> list[bool]:
+def _is_correct(objective: Objective, model: Model, records: Batch) -> list[bool]:
     """For each row, whether the loss is lower with its own target than with any that another row has."""
-    targets, rights = {row.target for row in records.records}, []
+    targets, correct = {row.target for row in records.records}, []
     for start in range(0, len(records), _ROWS_IN_A_PASS):
         rows = records.records[start : start + _ROWS_IN_A_PASS]
         loss_of = _loss_function(objective, model, records)
@@ -99,17 +103,17 @@ def _rights(objective: Objective, model: Model, records: Batch) -> list[bool]:
         for index, row in enumerate(rows):
             rivals = [each for each in targets - {row.target} if len(each or ()) == row.label_count]
             swapped = ([*rows[:index], replace(row, target=each), *rows[index + 1 :]] for each in rivals)
-            rights.append(all(true_loss < loss_of(each) for each in swapped))
-    return rights
+            correct.append(all(true_loss < loss_of(each) for each in swapped))
+    return correct
 
 
 def _loss_function(objective: Objective, model: Model, records: Batch) -> Callable[[Sequence[Record]], float]:
-    remembering: Any = _Remembering(model)
-    return lambda rows: float(objective(remembering, records.of(rows))[0])
+    cached: Any = _CachedModel(model)
+    return lambda rows: float(objective(cached, records.of(rows))[0])
 
 
-class _Remembering:
-    """A model that makes only one pass for batches that differ only in their targets."""
+class _CachedModel:
+    """Wraps a model so that batches that differ only in their targets share one forward pass."""
 
     def __init__(self, model: Model) -> None:
         self._model = model

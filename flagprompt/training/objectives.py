@@ -1,4 +1,4 @@
-"""What training minimises."""
+"""The losses that training minimises: the interface for one's own, and the default cross-entropy."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,40 +12,86 @@ from flagprompt.cloze import Batch, Record
 from flagprompt.cloze.records import yes_scores
 from flagprompt.models import Model
 
-# A label's rows count for less and less as they pass 1 / (1 - this) = 100 (Cui et al., 2019).
-_OVERLAP = 0.99
+# Beta of the class-balanced loss (Cui et al., 2019). Rows of one label count less and less past 1 / (1 - beta) = 100.
+_BETA = 0.99
 
 
 class Objective(nn.Module, ABC):
-    """A loss. Parameters of its own are trained and checkpointed with the model's, but play no part in predictions.
+    """A training loss. Subclass it, write `forward`, and give an instance to `Trainer` or `Job.train_one`.
 
-    One that classifies with them is therefore an error, unless it sets `only_shapes_loss`.
+    It may have parameters of its own, such as a temperature, which are trained and checkpointed with the model's.
+    Predictions come from the model's scores alone, so an objective that classifies with its parameters is an error.
+
+    Attributes:
+        only_shapes_loss: Set it to True on the class to turn that check off, for a head that is meant to be dropped.
+
+    Example:
+        >>> from flagprompt import ClozeModel, Objective, Trainer, collate_strategy, load_task
+        >>> class Brier(Objective):
+        ...     def forward(self, model, batch):
+        ...         probabilities = batch.label_scores(model(batch).scores).softmax(-1)  # [examples, labels]
+        ...         return (probabilities - batch.targets(probabilities.device)).square().sum(), len(batch)
+        >>> task = load_task("examples/tickets/task.toml")
+        >>> model = ClozeModel.from_pretrained("FacebookAI/roberta-base")
+        >>> rows, strategy = task.read("examples/tickets/train.csv"), collate_strategy(task, model.tokenizer)
+        >>> predictor = Trainer(steps=2, objective=Brier()).train(model, rows, collate_fn=strategy)
+        >>> [logged] = predictor.training["history"]
+        >>> 0 <= logged["loss"] <= 2
+        True
     """
 
     only_shapes_loss = False
 
     def __new__(cls, *arguments: Any, **settings: Any) -> Self:
         objective = super().__new__(cls)
-        # Part of its identity, since a parameter's starting value may be nowhere else.
+        # Resuming compares the constructor's arguments, since a parameter's starting value may be kept nowhere else.
         vars(objective)["_made_with"] = arguments, dict(sorted(settings.items()))
         return objective
 
     @property
     def is_built_in(self) -> bool:
+        """Whether flagprompt defines it and all its submodules. If so, resuming compares its settings, not its code."""
         return all(type(module).__module__.startswith("flagprompt.") for module in self.modules())
 
     @abstractmethod
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int | Tensor]:
-        """The sum of the batch's losses, and how many there are.
+        """Compute the summed loss of one micro-batch.
 
-        The engine divides by the count over the whole step, so the way in which a step is split changes nothing.
+        The engine adds up the sums and the counts of all of a step's micro-batches and ranks, and minimises their
+        ratio. For the split to change nothing, a row's loss must not depend on the other rows, and random draws must
+        come from `batch.generator(record)`. Under ZeRO stage 3, every rank must call the model equally often, so call
+        it once. The engine may call `forward` on a row again, as it does when memory runs out.
+
+        Args:
+            model: The model being trained. `model(batch).scores` is [examples, answers].
+            batch: Some of the step's rows, encoded. `batch.label_scores(scores)` and `batch.targets(device)` are both
+                [examples, labels].
+
+        Returns:
+            The sum of the losses, as a scalar tensor, and how many they are: `len(batch)` for a mean over rows, or
+            the number of tokens for a mean over tokens.
         """
 
 
 class LabelLoss(Objective):
-    """Cross-entropy over the labels, or in a multi-label task, over each label's yes and no.
+    """The default loss: softmax cross-entropy over the labels, or binary cross-entropy in a multi-label task.
 
-    A regression target is a mix of the two label words. Where several choices are right, their probabilities add up.
+    A regression target is a soft label between the two label words. Where several choices are right, the loss is on
+    the sum of their probabilities.
+
+    Args:
+        label_weights: A weight for each of the task's labels, in order, for a single-label task. By default, none.
+
+    Example:
+        >>> from flagprompt import ClozeModel, LabelLoss, Trainer, collate_strategy, load_task
+        >>> task = load_task("examples/tickets/task.toml")
+        >>> first_label_twice = LabelLoss([2.0] + [1.0] * (len(task.labels) - 1))
+        >>> model = ClozeModel.from_pretrained("FacebookAI/roberta-base")
+        >>> rows, strategy = task.read("examples/tickets/train.csv"), collate_strategy(task, model.tokenizer)
+        >>> predictor = Trainer(steps=2, objective=first_label_twice).train(model, rows, collate_fn=strategy)
+        >>> [logged] = predictor.training["history"]
+        >>> logged["loss"] > 0
+        True
     """
 
     label_weights: Tensor | None  # [labels]
@@ -56,20 +102,47 @@ class LabelLoss(Objective):
 
     @classmethod
     def balanced(cls, records: Sequence[Record]) -> Self:
-        """Labels with few rows weigh the same in sum. With hundreds of rows each, every row weighs the same."""
-        counts = torch.tensor([record.target for record in records]).sum(0)
-        weights = 1 / (1 - _OVERLAP ** counts.clamp(min=1))
+        """Make the class-balanced loss (Cui et al., 2019), which weighs a label by 1 over its effective number of rows.
+
+        With few rows, every label weighs the same in sum. With hundreds of rows a label, every row weighs the same.
+
+        Args:
+            records: The encoded training rows of a single-label task.
+
+        Returns:
+            A loss whose weights have a mean of 1 over these rows.
+        """
+        counts = torch.tensor([record.target for record in records]).sum(0)  # [labels]
+        weights = 1 / (1 - _BETA ** counts.clamp(min=1))
         return cls((weights * counts.sum() / (weights @ counts)).tolist())
 
     @classmethod
     def usual(cls, records: Batch, balance: bool | None) -> Self:
+        """Make the loss that `Trainer` uses when it is given none.
+
+        Args:
+            records: The encoded training rows.
+            balance: The training option of that name.
+
+        Returns:
+            The balanced loss in a single-label task, unless `balance` is False. Otherwise the unweighted one.
+        """
         return cls.balanced(records.records) if balance is not False and records.is_single_label else cls()
 
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
+        """Return the sum of the rows' losses, and the number of rows."""
         return self.of_scores(model(batch).scores, batch), len(batch)
 
     def of_scores(self, answer_scores: Tensor, batch: Batch) -> Tensor:
-        """The sum of the rows' losses."""
+        """Compute the loss from scores, for an objective that calls the model itself and adds a term of its own.
+
+        Args:
+            answer_scores: `model(batch).scores`, [examples, answers].
+            batch: The rows that were scored.
+
+        Returns:
+            The sum of the rows' losses, as a scalar tensor.
+        """
         scores = batch.label_scores(answer_scores)  # [examples, labels]
         log_probabilities, targets = scores.log_softmax(-1), batch.targets(scores.device)
         if batch.is_multi_label:

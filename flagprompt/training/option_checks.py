@@ -1,4 +1,4 @@
-"""Refuses the options that a training could only ignore."""
+"""Refuses training options that could have no effect. `fit`, `Trainer` and experiments all check them here."""
 
 from collections.abc import Iterable
 
@@ -8,12 +8,14 @@ from flagprompt.tasks import Task
 
 
 def check_folder_options(options: TrainingOptions) -> None:
+    """Refuse options about checkpoints where there is no run folder."""
     for name in ("resume", "save_interval", "keep_checkpoints"):
         if options.save_dir is None and name in options.changed():
             raise FlagpromptError(f"{name} needs a save_dir")
 
 
 def check_data_options(options: TrainingOptions, task: Task, has_dev: bool, own_metrics: Iterable[str] = ()) -> None:
+    """Refuse options that need dev rows, another metric or another kind of task."""
     figures = [*task.metric_names, *own_metrics, "loss", "last"]
     if options.best_metric not in (None, *figures):
         raise unknown("best_metric", options.best_metric, figures)

@@ -1,4 +1,4 @@
-"""The global random generators, which dropout and new weights draw from."""
+"""Seeds and restores the global random generators, which dropout and new weights draw from."""
 
 import random
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 
 
 def set_seed(seed: int, device: torch.device) -> None:
-    """`torch.manual_seed` would seed every GPU, and the others may be the caller's."""
+    """Seed Python, NumPy, the CPU and one device. `torch.manual_seed` would seed the caller's other GPUs too."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -20,7 +20,7 @@ def set_seed(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def keeping_random_state(device: torch.device | None = None) -> Iterator[None]:
-    """At the block's end the generators of Python, NumPy, torch and the device are as they were."""
+    """Restore the generators of Python, NumPy, torch and the device at the block's end."""
     python, numpy = random.getstate(), np.random.get_state()
     devices = [] if device is None or device.type == "cpu" else [device]
     try:

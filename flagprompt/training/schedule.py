@@ -1,4 +1,4 @@
-"""What each step does. Its rows, rate and dropout all follow from its number, so resuming is exact."""
+"""The plan of a training. A step's rows, learning rate and seed follow from its number, so resuming is exact."""
 
 import math
 from collections.abc import Callable
@@ -14,12 +14,14 @@ from flagprompt.options import TrainingOptions
 from flagprompt.parallel.config_keys import SCHEDULERS
 
 _FEWEST_STEPS = 60
-_USUAL_EPOCHS = 3
-_LARGE_SET = 2000
+_DEFAULT_EPOCHS = 3
+_LARGE_SET = 2000  # rows, from which the default batch is larger
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The hyperparameters with every default filled in. Checkpoints store these fields under their names."""
+
     rows: int
     batch_size: int
     steps_per_epoch: int
@@ -31,14 +33,14 @@ class Schedule:
     adam_epsilon: float
     max_grad_norm: float
     seed: int
-    scheduler: dict[str, Any] | None = (
-        None  # one of DeepSpeed's, as its type and params, in place of the straight lines
-    )
+    # A DeepSpeed scheduler's type and params, if one replaces the linear schedule.
+    scheduler: dict[str, Any] | None = None
 
     @classmethod
     def plan(
         cls, options: TrainingOptions, rows: int, usual_lr: float, scheduler: dict[str, Any] | None = None
     ) -> Self:
+        """Fill in what the options leave open. `usual_lr` is the default rate for this kind of model."""
         batch_size = options.batch_size or (8 if rows < _LARGE_SET else 32)
         per_epoch = rows // batch_size if options.drop_last else math.ceil(rows / batch_size)
         if per_epoch == 0:
@@ -48,7 +50,7 @@ class Schedule:
         if options.epochs is not None:
             steps = math.ceil(options.epochs * per_epoch)
         else:
-            steps = options.steps or max(_FEWEST_STEPS, _USUAL_EPOCHS * per_epoch)
+            steps = options.steps or max(_FEWEST_STEPS, _DEFAULT_EPOCHS * per_epoch)
         lr, warmup_steps = options.lr or usual_lr, round((0.1 if options.warmup is None else options.warmup) * steps)
         return cls(
             rows=rows,
@@ -66,12 +68,12 @@ class Schedule:
         )
 
     def indices(self, step: int) -> list[int]:
-        """The rows of a step. Steps count from 1."""
+        """The indices of a step's rows, which are shuffled anew in each epoch. Steps count from 1."""
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         return _shuffled(self.rows, self.seed, epoch)[position * self.batch_size :][: self.batch_size].tolist()
 
     def learning_rate(self, step: int, skipped_steps: int = 0) -> float:
-        """A straight line up and another down, with no step wasted at a rate of zero; or else the scheduler's."""
+        """Linear warm-up and linear decay, with no step at a rate of 0, unless a DeepSpeed scheduler is set."""
         if self.scheduler is not None:
             return self._scheduled_rate(step - skipped_steps)  # DeepSpeed's schedulers stand still in a skipped step
         if step <= self.warmup_steps:
@@ -86,6 +88,7 @@ class Schedule:
         return learning_rates(params.pop("type"), params, self.lr)
 
     def check_learns(self) -> None:
+        """Refuse a schedule whose learning rate is 0 in every step."""
         if not any(self.learning_rate(step) for step in range(1, self.steps + 1)):
             raise FlagpromptError(
                 "the config's scheduler starts with two steps at a learning rate of 0, and this training has "
@@ -97,7 +100,7 @@ class Schedule:
 
 
 def _filled_in(scheduler: dict[str, Any], lr: float, steps: int, warmup_steps: int) -> dict[str, Any]:
-    """Its peak is the settled learning rate, and what it leaves to "auto" is this training's."""
+    """A DeepSpeed scheduler's params, with `lr` as the peak and this training's steps in place of "auto"."""
     params = {name: value for name, value in scheduler.items() if value != "auto"}
     if scheduler.get("warmup_num_steps") == "auto":
         params["warmup_num_steps"] = max(1, warmup_steps)

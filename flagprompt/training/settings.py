@@ -1,4 +1,7 @@
-"""What makes two trainings the same."""
+"""The settings that identify a training. Runs and checkpoints store them, and resuming compares them.
+
+They are stored data: changing a name, or how a digest is computed, makes earlier checkpoints unresumable.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -18,7 +21,7 @@ from flagprompt.utils.identity import identity
 FORMAT = 2  # of settings, and of the checkpoints that hold them
 UNKNOWN = "unknown"  # the value of a setting that can't be compared, and so is never the same
 
-# The other options say where and how often, and a requeued job may change them.
+# The options that change the result and aren't in the Schedule. A resumed job may change the others, such as device.
 _LEARNING_OPTIONS = ("precision", "drop_last", "eval_interval", "best_metric")
 _NOT_IN_FORMAT_1 = frozenset(
     {"model_files", "micro_batch_size", "encoded_rows", "groups", "label_weights", "frozen_parameters"}
@@ -70,7 +73,7 @@ def _describe_objective(objective: Objective) -> dict[str, Any]:
 
 
 def task_digest(task: Task) -> str:
-    """How its files are quoted shows in the rows, so that is left out."""
+    """A hash of the task. Its `quoting` is left out, since any effect of that shows in the rows' own hash."""
     return digest(msgspec.structs.replace(task, quoting=None))
 
 
@@ -79,12 +82,14 @@ def rows_digest(rows: Sequence[Example]) -> str:
 
 
 def describe_rows(data: Mapping[str, Sequence[Example] | None]) -> dict[str, str]:
+    """A hash of each named set of rows that isn't empty, and one of their groups if they have any."""
     described = {name: rows_digest(rows) for name, rows in data.items() if rows}
     groups = [row.group for rows in data.values() for row in rows or ()]
     return described | ({"groups": digest(groups)} if any(group is not None for group in groups) else {})
 
 
 def as_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the settings that format 1 stored."""
     return {name: value for name, value in settings.items() if name not in _NOT_IN_FORMAT_1}
 
 
@@ -92,10 +97,12 @@ def differences(stored: Mapping[str, Any], stored_format: int, settings: Mapping
     """The names of the settings that aren't certain to be as they were stored."""
     names = {**settings, **stored} if stored_format > 1 else as_format_1({**settings, **stored})
     changed = [name for name in names if settings.get(name) != stored.get(name) or settings.get(name) == UNKNOWN]
-    return [name for name in changed if name not in ("encoded_rows", "model_files")] or changed  # these follow others
+    # These two change whenever the rows or the model do, so they are named only if nothing else differs.
+    return [name for name in changed if name not in ("encoded_rows", "model_files")] or changed
 
 
 def plain(value: Any) -> Any:
+    """The value as it would be read back from JSON, so that it compares equal to a stored one."""
     return msgspec.json.decode(_as_json(value))
 
 
@@ -104,5 +111,5 @@ def digest(value: Any) -> str:
 
 
 def _as_json(value: Any) -> bytes:
-    # NumPy's numbers, and paths
+    # The hook converts NumPy's numbers and paths.
     return msgspec.json.encode(value, enc_hook=lambda other: other.item() if hasattr(other, "item") else str(other))

@@ -1,4 +1,4 @@
-"""Notices that a job has been told to stop, so that it can save first."""
+"""Graceful shutdown: notices SIGTERM and Ctrl-C, so that training can save a checkpoint before it stops."""
 
 import signal
 import threading
@@ -20,7 +20,7 @@ class Stopped(SystemExit):
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether SIGTERM has come, to this process or to its launcher, or Ctrl-C.
+    """Yield a function that says whether Ctrl-C has come, or SIGTERM to this process or to its launcher.
 
     Ctrl-C is raised again at the block's end. A second one is raised at once.
     """
@@ -49,7 +49,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 
 def _launcher_watch() -> Callable[[], bool]:
-    """The `deepspeed` command dies of SIGTERM without passing it on, and its ranks would train on unseen."""
+    """A function that says whether the `deepspeed` launcher has died. It doesn't pass SIGTERM on to its ranks."""
     if current_launch() is None:
         return lambda: False
 

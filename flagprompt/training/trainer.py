@@ -25,7 +25,6 @@ from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
-from flagprompt.training.charts import charting
 from flagprompt.training.dev_set import DevSet
 from flagprompt.training.engine import Engine, ModelWithLoss
 from flagprompt.training.local_engine import LocalEngine
@@ -42,20 +41,38 @@ from flagprompt.utils.reporting import counted, log
 
 
 class EarlierStages(NamedTuple):
-    """What the run should say of itself when a training is the last stage of a method."""
+    """What a run records of a method's earlier stages, such as PET's teachers, when this training is the last one."""
 
     recipe: dict[str, Any]  # all that decides the method's result, in place of this training's settings
     labelled: Sequence[Example]  # the rows whose own labels the method saw
-    notes: TrainingRecord
+    notes: TrainingRecord  # added to the run's training record
 
 
 class Trainer:
-    """Trains a model's weights, in one process or on all of a launcher's ranks.
+    """Fine-tune a model that you have built yourself, in one process or on all of a launcher's ranks.
+
+    `fit` is the shorter way to train with a built-in method. Use a `Trainer` for a loss, metrics or a collate
+    strategy of your own, or to keep hold of the model.
 
     Args:
-        options: How to train. Any of its fields can be given by name instead.
-        objective: The loss. By default, the cross-entropy of the labels.
-        metrics: Functions of the predictions and the examples, by name. They are measured on dev beside the task's.
+        options: How to train, as an object that several trainers can share.
+        objective: The loss. By default it is `LabelLoss`, with class-balanced weights in a single-label task.
+        metrics: Your own metrics by name, each a function of the predictions and the examples. They are measured on
+            the dev rows beside the task's, and `best_metric` may name one.
+        **settings: Any field of `TrainingOptions`, such as `steps=100` or `save_dir="run"`. It overrides `options`.
+
+    Raises:
+        FlagpromptError: If an option is unknown, is out of range, or could have no effect.
+
+    Example:
+        >>> from flagprompt import ClozeModel, Trainer, collate_strategy, load_task
+        >>> task = load_task("examples/tickets/task.toml")
+        >>> rows = task.read("examples/tickets/train.csv")
+        >>> model = ClozeModel.from_pretrained("FacebookAI/roberta-base")
+        >>> trainer = Trainer(steps=2, batch_size=4)
+        >>> predictor = trainer.train(model, rows[:24], rows[24:], collate_fn=collate_strategy(task, model.tokenizer))
+        >>> predictor.evaluate(rows[24:]).examples
+        8
     """
 
     def __init__(
@@ -74,7 +91,7 @@ class Trainer:
         if current_launch() is not None:
             self._config = Config.load(self.options.deepspeed_config)
             settled = self._config.settle(self.options)
-            # Said outright, so that the predictor goes on scoring on all the ranks.
+            # An explicit model_parallel_size makes the returned predictor score on all the ranks too.
             self.options = replace(settled, model_parallel_size=settled.model_parallel_size or 1)
         if self.options.precision == "int8":
             raise FlagpromptError("int8 is for scoring; train in another precision, and then predict in int8")
@@ -95,10 +112,23 @@ class Trainer:
         calibration_dataset: Any = (),
         earlier: EarlierStages | None = None,
     ) -> Predictor:
-        """Train `model` in place, and write the run to `save_dir` if there is one.
+        """Train a model in place, and write the run to `save_dir` if there is one.
 
-        Each data set is a list of examples or dictionaries, a data frame or a Hugging Face `Dataset`. With a
-        `valid_dataset`, the weights that do best on it are kept. All that can fail early does, before any load.
+        Args:
+            model: A `ClozeModel` or a `HeadModel`.
+            train_dataset: The labelled rows, as a list of examples or dictionaries, a data frame or a Hugging Face
+                `Dataset`. The other data sets take the same forms.
+            valid_dataset: Dev rows. If they are given, the weights that do best on them are kept.
+            collate_fn: What turns rows into the model's input, such as `collate_strategy(task, model.tokenizer)`.
+            calibration_dataset: Rows on which to correct the label prior after training. They need no labels.
+            earlier: For a method such as PET, whose last stage this training is: what the run records of the others.
+
+        Returns:
+            A predictor that holds the trained model. Its `training` has the history and the dev figures.
+
+        Raises:
+            FlagpromptError: If the rows or options are at fault, or `save_dir` holds a run that may not be replaced.
+                These are found before any weights load. A loss that is not finite is an error too.
         """
         if not isinstance(collate_fn, CollateStrategy) or collate_fn.tokenizer.form != model.tokenizer.form:
             raise FlagpromptError(
@@ -130,14 +160,12 @@ class Trainer:
     ) -> None:
         options, config, model, strategy = self.options, self._config, predictor.model, predictor.strategy
         records = strategy.for_training(rows)
-        strategy.encode(dev_rows)
+        strategy.encode(dev_rows)  # so that a faulty dev row fails before any weights load
         usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
         schedule = Schedule.plan(options, len(rows), usual_lr, None if config is None else config.scheduler(options))
         objective = LabelLoss.usual(records, options.balance) if self.objective is None else self.objective
-        with_loss, dev = (
-            ModelWithLoss(model, objective),
-            DevSet(predictor, dev_rows, self.metrics) if dev_rows else None,
-        )
+        with_loss = ModelWithLoss(model, objective)
+        dev = DevSet(predictor, dev_rows, self.metrics) if dev_rows else None
         data = {"training_rows": rows, "dev_rows": dev_rows, "calibration_rows": calibration}
         settings = (
             earlier.recipe if earlier else describe(with_loss, strategy, records, schedule, options, self.metrics, data)
@@ -151,15 +179,14 @@ class Trainer:
             folder, state = workspace.folder, workspace.start
             if state is None:
                 log.info("%s holds this run, finished", folder)
-                self._take_over(predictor, Path(str(folder)), dev, digest(settings))
+                self._load_finished(predictor, Path(str(folder)), dev, digest(settings))
                 return
-            self._announce(model, records, schedule, ranks)
+            self._log_start(model, records, schedule, ranks)
             if dev is not None:
                 dev.report_overlap(picks_step=options.best_metric != "last")
             engine = self._start_engine(with_loss, schedule, shards)
             model.trained_as = digest(settings)
-            with charting(options.tensorboard, state.step) as chart:
-                evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, dev, chart).run(records)
+            evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, dev).run(records)
             if calibration:
                 calibrate(predictor, calibration)
                 evaluation = None if dev is None else dev.evaluate()[0]
@@ -180,19 +207,19 @@ class Trainer:
                 write_run(predictor, folder, ranks)
                 log.info("saved the run in %s", folder)
 
-    def _take_over(self, predictor: TorchScorer, folder: Path, dev: DevSet | None, trained_as: str) -> None:
-        """Leave the caller's model as the training of the finished run in `folder` left it."""
+    def _load_finished(self, predictor: TorchScorer, folder: Path, dev: DevSet | None, trained_as: str) -> None:
+        """Give the caller's model the weights of the finished run in `folder`, as if it had just been trained."""
         finished = load_run(folder, predictor.options)
         model, [stored] = predictor.model, finished.parts
-        model.move_to(folder / str(read_manifest(folder).models[0].folder))
         model.trained_as = trained_as
+        model.move_to(folder / str(read_manifest(folder).models[0].folder))
         if self._config is None:
             # In place, as the caller may hold the network.
             model.network.load_state_dict(model.read_network().state_dict())
         else:
             model.hold(None, model.hardware, is_whole=True)
         predictor.calibration, predictor.training = stored.calibration, finished.training
-        if dev is not None and self.metrics:  # they may have changed since
+        if dev is not None and self.metrics:  # the user's metrics may have changed since
             predictor.training = {**(finished.training or {}), "dev": asdict(dev.evaluate()[0])}
 
     def _check_arguments(self) -> None:
@@ -212,7 +239,7 @@ class Trainer:
 
         return DeepSpeedEngine(with_loss, schedule, self.options, shards)
 
-    def _announce(self, model: Model, records: Batch, schedule: Schedule, ranks: Ranks) -> None:
+    def _log_start(self, model: Model, records: Batch, schedule: Schedule, ranks: Ranks) -> None:
         where = str(self._hardware.device)
         if self._config is not None:
             kind, sharing = self._hardware.device.type, self.options.model_parallel_size or 1

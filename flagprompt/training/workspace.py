@@ -1,4 +1,4 @@
-"""The run folder during a training: locked, shared by all ranks, and never silently replaced."""
+"""Locks the run folder for a training, and decides whether to start, to resume, or to refuse what it holds."""
 
 import os
 import time
@@ -25,7 +25,7 @@ from flagprompt.utils.storage import scratch_name
 
 _SECONDS_TO_APPEAR = 5  # network file systems show a new file late
 _SECONDS_BETWEEN_TRIES = 0.25
-_STEPS_THAT_SHOW_LIFE = 3  # a job that saves and stops changes the folder's time less often
+_MOST_HEARTBEATS = 3  # a job that touches the folder more often than this is training, not just saving and stopping
 _MAY_CHANGE = ["micro_batch_size"]  # on resuming, as a smaller one is how a job that ran out of memory goes on
 _REPLACE = "use another folder, or replace it with --overwrite"
 
@@ -34,13 +34,15 @@ _locks_kept: list[int] = []  # file descriptors
 
 @dataclass(frozen=True)
 class Workspace:
+    """A locked run folder, and the state that training starts from. With no `save_dir`, the first two are None."""
+
     folder: Path | None
     checkpoints: Checkpoints | None
     start: Progress | None  # None if the folder holds this training, finished
 
 
 def wait_for_last_save(options: TrainingOptions) -> None:
-    """A requeued job may start while the one before still saves. It waits, unless that one is training on.
+    """With `resume`, wait for a stopping job to finish its save and free the folder. One that trains on is an error.
 
     This comes before the ranks connect, because the old job still holds their port and their devices.
     """
@@ -53,7 +55,7 @@ def wait_for_last_save(options: TrainingOptions) -> None:
     while _is_locked(folder):
         with suppress(OSError):
             times.add(folder.stat().st_mtime_ns)
-        if len(times) > _STEPS_THAT_SHOW_LIFE or time.monotonic() > deadline:
+        if len(times) > _MOST_HEARTBEATS or time.monotonic() > deadline:
             raise FlagpromptError(f"another job is writing to {folder}")
         time.sleep(_SECONDS_BETWEEN_TRIES)
 
@@ -68,6 +70,7 @@ def _is_locked(folder: Path) -> bool:
 
 @contextmanager
 def open_workspace(ranks: Ranks, settings: dict[str, Any], options: TrainingOptions) -> Iterator[Workspace]:
+    """Hold the run folder for the block, after checking that all ranks see it and have the same settings."""
     differing = {
         name for other in ranks.gather(settings) for name in other | settings if other.get(name) != settings.get(name)
     }
@@ -87,7 +90,7 @@ def open_workspace(ranks: Ranks, settings: dict[str, Any], options: TrainingOpti
 
 @contextmanager
 def _locked_until_exit_if_stopped(folder: Path) -> Iterator[None]:
-    """Ranks take seconds to exit, and the job that waits for this folder can't have their port before then."""
+    """Lock the folder. A stopped launched job keeps the lock until it exits, as the next job needs its port."""
     try:
         with locked(folder):
             yield
@@ -120,7 +123,7 @@ def _check_shared(ranks: Ranks, folder: Path) -> None:
 def _starting_point(
     folder: Path, checkpoints: Checkpoints, settings: dict[str, Any], options: TrainingOptions
 ) -> Progress | None:
-    """Where training starts in this folder. Nothing that is there is replaced without `overwrite`."""
+    """The state to start from, or None if the run is finished. Nothing is replaced without `overwrite`."""
     fresh = Progress(settings=settings)
     if options.overwrite and not options.resume:
         return fresh
@@ -134,8 +137,9 @@ def _starting_point(
             raise FlagpromptError(f"{folder} already holds this run; {_REPLACE}")
     if (latest := checkpoints.latest()) is not None:
         unlike = differences(latest.settings, latest.format, settings)
-        is_finished_runs = changed == _MAY_CHANGE and not (options.overwrite and not unlike)
-        if unlike in ([], _MAY_CHANGE) and not is_finished_runs:
+        # A finished run with another micro-batch size is another run, so its checkpoints aren't resumed either.
+        is_of_finished_run = changed == _MAY_CHANGE and not (options.overwrite and not unlike)
+        if unlike in ([], _MAY_CHANGE) and not is_of_finished_run:
             if options.resume:
                 return structs.replace(latest, settings=settings)
             raise FlagpromptError(

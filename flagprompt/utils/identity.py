@@ -1,4 +1,4 @@
-"""A content hash of a user's function or object, by which a stored result is known to be its own."""
+"""A content hash of a user's function or object, which tells whether a stored result came from the same code."""
 
 import copyreg
 import dis
@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-# Known by name alone, so that a checkpoint outlives an upgrade. A caller that minds their versions adds them.
+# These are hashed by name alone, so that a checkpoint outlives an upgrade. A caller may add their versions itself.
 _OWN_STACK = frozenset({"flagprompt", "numpy", "peft", "torch", "transformers"}) | sys.stdlib_module_names
 # What Python itself keeps in a class or a module, none of which decides a result.
 _BOOKKEEPING = frozenset(
@@ -47,10 +47,12 @@ def identity(value: Any, *, by_shape: Collection[Any] = (), may_read: bool = Tru
 
 
 class _Hasher:
+    """A Merkle hash of an object graph: an object's digest is the hash of its parts' digests."""
+
     def __init__(self, by_shape: set[int], may_read: bool) -> None:
         self._by_shape, self._may_read = by_shape, may_read
-        self._open: list[int] = []
-        # With the object itself, so that no other takes its id.
+        self._open: list[int] = []  # the ids of the objects being hashed, to notice cycles
+        # Each digest is kept with its object, so that the id isn't reused.
         self._done: dict[int, tuple[Any, str]] = {}
 
     def digest(self, value: Any) -> str:

@@ -29,13 +29,15 @@ _failures: set[type[BaseException]] = set()
 
 
 class Launch(NamedTuple):
+    """This process's rank in the job, the number of ranks, and its rank on its node."""
+
     rank: int
     size: int
     local_rank: int
 
 
 def current_launch() -> Launch | None:
-    """None with no launcher, and in a call that works alone."""
+    """Read the launcher's environment variables. None if there is no launcher, or this call works alone."""
     if _takes_part.get() is False:
         return None
     for names in (_LAUNCHER, *_SCHEDULERS):
@@ -91,6 +93,7 @@ def has_failed() -> bool:
 
 
 def check_launch(model_parallel_size: int, has_config: bool) -> None:
+    """Raise an error if the options need other ranks than the job has. It gives the command that would start them."""
     launch = current_launch()
     if launch is None and model_parallel_size == 1 and not has_config:
         return

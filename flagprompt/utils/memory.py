@@ -1,4 +1,4 @@
-"""Keeps Python's and the C library's handling of memory out of the way of large jobs."""
+"""Control of the garbage collector and the allocator, for large files and for jobs that load several models."""
 
 import ctypes
 import gc
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """For making many objects that will all live on, which the collector would go through again and again."""
+    """Pause the garbage collector while many long-lived objects are made, as it would scan them again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -20,7 +20,7 @@ def without_collection() -> Iterator[None]:
 
 
 def release() -> None:
-    """Between models. A network's hooks refer back to it, and glibc would keep what is freed."""
+    """Give a dropped model's memory back to the system. Its hooks form cycles, and glibc keeps what is freed."""
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -76,6 +76,8 @@ SCORING = {
     "score-zero-3": ("glm", {"task": "choice"}, zero(3) | {"batch_size": 2}),
     "score-zero-3-stepwise": ("bert", {"task": "stepwise"}, zero(3) | {"batch_size": 4}),
 }
+# name: the model, how it is spread, and how often four turns of bf16 and fp32 load it
+SWITCHING = {"switch-rows": ("gpt2", {}, 2), "switch-split": ("llama", SPLIT, 2), "switch-zero-3": ("gpt2", zero(3), 4)}
 FP16_STAGE_3 = {"zero_optimization": {"stage": 3}, "fp16": {"initial_scale_power": 8}}
 GRID = """
 models = [{model}]
@@ -147,6 +149,7 @@ def launch_of_two(case, out, tmp_path_factory):
     }
     cases |= {name: case("score", model, name, **what, **spread) for name, (model, what, spread) in SCORING.items()}
     cases |= {name: case("train", model, name, **settings) for name, (model, settings, _) in FAULTS.items()}
+    cases |= {name: case("switch_precision", model, name, **spread) for name, (model, spread, _) in SWITCHING.items()}
     for name, spread in RESUMED.items():
         cases[f"whole-{name}"] = case("train", "glm", f"whole-{name}", True, **RESUMABLE, **spread)
         cases[f"broken-{name}"] = case("train", "glm", f"broken-{name}", True, **RESUMABLE, **spread, **BREAK)
@@ -274,6 +277,14 @@ def test_each_row_is_scored_once_and_in_order(two, alone, name):
     expected = alone("score", model, what)
     assert_same(two[name], expected)
     assert all((result["parameters"] < expected["parameters"]) == bool(spread) for result in two[name])
+
+
+@pytest.mark.parametrize("name", SWITCHING)
+def test_shards_in_fp32_serve_bf16_too_with_the_same_results(two, name):
+    for result in two[name]:
+        bf16, fp32, bf16_again, fp32_again = result["probabilities"]
+        assert bf16 == bf16_again != fp32 == fp32_again
+        assert result["loads"] == SWITCHING[name][2]
 
 
 def test_scoring_with_more_ranks_than_rows(four, alone):
