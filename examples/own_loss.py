@@ -1,4 +1,7 @@
-"""An experiment with a loss of one's own, beside finetune."""
+"""Compare a loss of your own with the built-in method finetune, over two seeds.
+
+To train with it just once, call fit(task, rows, method=focal, steps=30).
+"""
 
 import argparse
 from pathlib import Path
@@ -9,7 +12,7 @@ TICKETS = Path(__file__).with_name("tickets")
 
 
 class Focal(Objective):
-    """Cross-entropy that gives little weight to rows that are already right (Lin et al., 2017)."""
+    """Focal loss (Lin et al., 2017): cross-entropy that gives little weight to rows that are already right."""
 
     def forward(self, model, batch):
         logs = batch.label_scores(model(batch).scores).log_softmax(-1)  # [examples, labels]
@@ -17,7 +20,7 @@ class Focal(Objective):
 
 
 def focal(job):
-    """A method is a function from a job to a predictor."""
+    """A method is a function from a Job, which holds the task, rows and options, to a predictor."""
     model, strategy = job.one_cloze()
     return job.train_one(model, strategy, Focal())
 

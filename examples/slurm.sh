@@ -1,5 +1,6 @@
 #!/bin/bash
-# One task for each GPU, with no launcher and no ssh. The arguments go to `flagprompt train`:
+# Trains on a SLURM cluster with one task for each GPU, so it needs no launcher and no ssh.
+# The script's arguments go to `flagprompt train`:
 #
 #   sbatch examples/slurm.sh --task qqp --train datasets/QQP/train.tsv --model models/glm-10b --method finetune \
 #       --out runs/qqp --model-parallel-size 4 --deepspeed-config deepspeed.json
@@ -20,7 +21,7 @@ export MASTER_ADDR MASTER_PORT
 
 status=0
 srun --kill-on-bad-exit flagprompt train --resume "$@" || status=$?
-# 75 means that it stopped with a checkpoint, so the same script can go on from there.
+# Status 75 means that training saved a checkpoint and stopped, so the requeued script resumes from there.
 if [ "$status" -eq 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

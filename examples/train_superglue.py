@@ -8,7 +8,7 @@ deepspeed --num_gpus 2 examples/train_superglue.py --task qqp --train datasets/Q
 
 import argparse
 
-from flagprompt import ClozeModel, Trainer, collate_strategy, load_task
+from flagprompt import fit, load_task
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--task", default="qqp")
@@ -29,8 +29,13 @@ parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed lau
 arguments = parser.parse_args()
 
 task = load_task(arguments.task)
-model = ClozeModel.from_pretrained(arguments.model)  # model.tokenizer is its TokenizerAdapter
-trainer = Trainer(
+fit(
+    task,
+    task.read(arguments.train),
+    dev=task.read(arguments.dev) if arguments.dev else None,
+    method="finetune",
+    model=arguments.model,
+    pattern=arguments.pattern,
     epochs=arguments.epochs,
     batch_size=arguments.batch_size,
     precision=arguments.precision,
@@ -42,10 +47,4 @@ trainer = Trainer(
     overwrite=arguments.overwrite,
     model_parallel_size=arguments.model_parallel_size,
     deepspeed_config=arguments.deepspeed_config,
-)
-trainer.train(
-    model,
-    train_dataset=task.read(arguments.train),
-    valid_dataset=task.read(arguments.dev) if arguments.dev else None,
-    collate_fn=collate_strategy(task, model.tokenizer, pattern=arguments.pattern),
 )
