@@ -85,7 +85,8 @@ class Template:
         if is_choice and self._lists_choices:
             # Sorted, since a choice's place in the list must not give it away.
             options = _listed(sorted(choice.text for choice in example.choices))
-        values, spaced = [options if with_options else ""], []
+        values = [options if with_options else ""]
+        spacing: tuple[tuple[str, str], ...] = ()  # placeholders whose value is empty or has whitespace around it
         for field, placeholder, offset in self._slots:
             if (text := example.fields.get(field.name)) is None:
                 raise FlagpromptError(f"the example has no field {field.name!r}")
@@ -95,22 +96,21 @@ class Template:
             if offset > 0 and text:
                 # A text to classify counts even if it is only punctuation, such as a smiley.
                 words_follow = words_follow or not (is_choice and is_punctuation(filtered))
-            value = filtered.strip()
-            values.append(value)
-            # The value's placeholder with any whitespace around it, or only that if the value is empty.
-            spaced.append(filtered.replace(value, placeholder, 1) if value else filtered)
-        key = (is_choice, words_follow, *spaced)
+            values.append(value := filtered.strip())
+            if not value or value != filtered:
+                spacing += ((placeholder, filtered.replace(value, placeholder, 1) if value else filtered),)
+        key = (is_choice, words_follow, spacing)
         if (compiled := self._formats.get(key)) is None:
-            filled = self._compile(spaced, is_choice, words_follow)
+            filled = self._compile(dict(spacing), is_choice, words_follow)
             compiled = _Format(filled, filled.texts)
             if len(self._formats) < _MOST_CACHED_FORMATS:
                 self._formats[key] = compiled
         return compiled, values
 
-    def _compile(self, spaced: Sequence[str], is_choice: bool, words_follow: bool) -> Filled:
+    def _compile(self, spacing: dict[str, str], is_choice: bool, words_follow: bool) -> Filled:
         """Settle the spaces, the separators and any instruction, with placeholders for the fields' texts."""
         tokenizer, form, parts, mask = self._tokenizer, self._tokenizer.form, self._parts, self._mask
-        placeholders = iter(spaced)
+        placeholders = (spacing.get(placeholder, placeholder) for _, placeholder, _ in self._slots)
         before, after = (_segments(side, placeholders, form.has_segments) for side in (parts[:mask], parts[mask + 1 :]))
         for segment in [*before, *after[1:]]:
             _strip_start(segment)

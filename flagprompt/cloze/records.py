@@ -20,7 +20,7 @@ Answer = tuple[int, ...]  # token ids
 Array = TypeVar("Array")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it several times slower to build
 class Record:
     """One example as token ids: the text on each side of its blank, and the answers that may fill it."""
 

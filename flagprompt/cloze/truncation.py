@@ -101,10 +101,11 @@ def _framed(tokenizer: TokenizerAdapter, segments: Sequence[list[int]], blank: i
     """Join segments with the model's special tokens. The first `blank` of them stand before the blank."""
     opening, separator, closing = tokenizer.frame
     before, after = opening + segments[0], segments[blank]
-    for ids in segments[1:blank]:
-        before += separator + ids
-    for ids in segments[blank + 1 :]:
-        after = after + separator + ids
+    if len(segments) > 2:
+        for ids in segments[1:blank]:
+            before += separator + ids
+        for ids in segments[blank + 1 :]:
+            after = after + separator + ids
     if tokenizer.form.instruction:
         return Encoded(before + closing, [])
     if not before and tokenizer.form.predicts_first_word:
