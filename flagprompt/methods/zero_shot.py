@@ -20,8 +20,7 @@ def fit(job: Job) -> Predictor:
     shown = [each.fields for pvp in task.pvps for each in pvp.demonstrations]
 
     def make() -> Predictor:
-        options = replace(job.options.for_scoring(), batch_size=job.options.batch_size)
-        predictor = zero_shot(task, model, replace(job.prompt, pattern=()), options, job.unlabeled)
+        predictor = zero_shot(task, model, replace(job.prompt, pattern=()), job.options.for_scoring(), job.unlabeled)
         predictor.trained_rows = frozenset(row.folded_digest() for row in job.train if row.fields in shown)
         return predictor
 

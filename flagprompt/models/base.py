@@ -66,6 +66,7 @@ class Model(nn.Module, ABC):
     """
 
     kind: ClassVar[str]  # its name in a run folder
+    _saved_as: str | None = None  # `trained_as` of the weights in the files that it reads from
 
     def __init__(self, source: Source, family: Family, tokenizer: TokenizerAdapter) -> None:
         super().__init__()
@@ -203,8 +204,13 @@ class Model(nn.Module, ABC):
         finally:
             self.train()
 
+    def has_files(self) -> bool:
+        """Whether the files that it reads from are still there, and hold its present weights."""
+        return self.trained_as == self._saved_as and (self._adapter_file or self.source.folder).exists()
+
     def move_to(self, folder: Path) -> None:
         """From now on, read the weights from a folder that `save` wrote."""
+        self._saved_as = self.trained_as
         if self.adapter is not None:
             self._adapter_file = folder.resolve() / ADAPTER_FILE
             return

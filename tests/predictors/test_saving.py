@@ -2,8 +2,8 @@
 
 import pytest
 
-from flagprompt import FlagpromptError, load_run, zero_shot
-from samples import TEXTS, sentiment
+from flagprompt import FlagpromptError, ScoringOptions, fit, load_run, zero_shot
+from samples import TEXTS, probabilities, reviews, sentiment
 
 
 @pytest.fixture
@@ -41,3 +41,16 @@ def test_a_run_is_not_saved_inside_anothers_weights(predictor, tmp_path):
     predictor.save(tmp_path)
     with pytest.raises(FlagpromptError, match="a run's own file"):
         predictor.save(*tmp_path.glob("model-*"))
+
+
+@pytest.mark.parametrize("peft", [None, "lora"])
+def test_a_predictor_outlives_the_copy_that_it_saved(predictor, tiny, tmp_path, peft):
+    fit(sentiment(), reviews(), method="finetune", model=tiny("bert"), steps=1, peft=peft, save_dir=tmp_path / "run")
+    loaded = load_run(tmp_path / "run", ScoringOptions(precision="bf16"))  # to save, it reads the fp32 weights again
+    expected = probabilities(loaded, TEXTS).tolist()
+    for each in (loaded, predictor, loaded):
+        each.save(tmp_path / "copy", overwrite=True)
+    for _ in range(2):  # over the files that it reads from
+        loaded.save(tmp_path / "run", overwrite=True)
+    for name in ("copy", "run"):
+        assert probabilities(load_run(tmp_path / name, loaded.options), TEXTS).tolist() == expected

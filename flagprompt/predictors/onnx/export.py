@@ -68,7 +68,7 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
         _check_holds_no_run(folder)
         output.check()
         listed = requirements_file(folder)
-        write_run(exported, folder, Ranks())
+        write_run(exported, folder, Ranks(), from_scratch_files=True)
         with listed.writing() as partial:
             partial.write_text(requirements, encoding="utf-8")
     log.info("the libraries that it needs are listed in %s", listed.path)

@@ -55,6 +55,9 @@ class OnnxModel:
     def save(self, folder: Path) -> None:
         shutil.copytree(self.source.folder, folder)
 
+    def has_files(self) -> bool:
+        return self.source.folder.exists()
+
     def move_to(self, folder: Path) -> None:
         self.source = self.source._replace(folder=folder)
 

@@ -92,12 +92,16 @@ def save_run(predictor: Savable, folder: str | Path, overwrite: bool = False) ->
         write_run(predictor, path, ranks)
 
 
-def write_run(predictor: Savable, folder: Path, ranks: Ranks) -> None:
-    """Write the run from rank 0, which must hold the folder's lock. Every rank calls this."""
+def write_run(predictor: Savable, folder: Path, ranks: Ranks, *, from_scratch_files: bool = False) -> None:
+    """Write the run from rank 0, which must hold the folder's lock. Every rank calls this.
+
+    With `from_scratch_files`, the models were read from temporary files, so they read from the run from now on.
+    """
     models = list({id(part.model): part.model for part in predictor.parts}.values())
-    for model, name in zip(models, ranks.on_main(lambda: _write(predictor, models, folder)), strict=True):
-        if name is not None:
-            # The files that it was read from may have been those of the run that this one replaced.
+    names = ranks.on_main(lambda: _write(predictor, models, folder))
+    for model, name in zip(models, names, strict=True):
+        # A model that still has its own files keeps to them, since a later save may replace this copy.
+        if name is not None and (from_scratch_files or not ranks.on_main(model.has_files)):
             model.move_to(folder / name)
 
 
