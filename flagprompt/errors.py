@@ -14,7 +14,7 @@ class FlagpromptError(ValueError):
 
     Its message names the cause. The command line prints it with no traceback. It is a `ValueError`.
 
-    Example:
+    Examples:
         >>> from flagprompt import load_task
         >>> try:
         ...     load_task("sst3")

@@ -100,17 +100,17 @@ class FitKeywords(TrainingKeywords, total=False):
     repetitions: int
     """pet, ipet: models for each pattern."""
     weighting: Literal["accuracy", "uniform"]
-    """pet, ipet: a model's say in the soft labels. accuracy is its pattern's, before training."""
+    """pet, ipet: how teachers are weighted. accuracy is their pattern's accuracy before training."""
     alpha: float | None
     """pet, ipet: the language-model loss's share of the loss; 1e-4 in the paper. Default: none."""
     temperature: float
-    """pet, ipet: of the distillation."""
+    """pet, ipet: the temperature that softens the soft labels."""
     student: Literal["auto", "head", "cloze"]
     """pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."""
     student_steps: int | None
     """pet, ipet: steps of distillation. Default: 3 epochs."""
     student_lr: float | None
-    """pet, ipet: the student's learning rate. Default: as the others'."""
+    """pet, ipet: the student's learning rate. Default: the teachers'."""
     generations: int
     """ipet: generations of models, counting the first."""
     growth: float
@@ -156,17 +156,17 @@ class EstimatorParameters:
     repetitions: int = 1
     """pet, ipet: models for each pattern."""
     weighting: Literal["accuracy", "uniform"] = "accuracy"
-    """pet, ipet: a model's say in the soft labels. accuracy is its pattern's, before training."""
+    """pet, ipet: how teachers are weighted. accuracy is their pattern's accuracy before training."""
     alpha: float | None = None
     """pet, ipet: the language-model loss's share of the loss; 1e-4 in the paper. Default: none."""
     temperature: float = 2.0
-    """pet, ipet: of the distillation."""
+    """pet, ipet: the temperature that softens the soft labels."""
     student: Literal["auto", "head", "cloze"] = "auto"
     """pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."""
     student_steps: int | None = None
     """pet, ipet: steps of distillation. Default: 3 epochs."""
     student_lr: float | None = None
-    """pet, ipet: the student's learning rate. Default: as the others'."""
+    """pet, ipet: the student's learning rate. Default: the teachers'."""
     generations: int = 3
     """ipet: generations of models, counting the first."""
     growth: float = 5.0

@@ -109,7 +109,7 @@ def _check_number(name: str, value: Any, whole: bool, rules: dict[str, Any]) -> 
 class FileOptions(Options):
     """Where a file keeps what the task needs, if not under the task's own names.
 
-    Example:
+    Examples:
         >>> FileOptions(text_column=("subject", "body"), encoding="cp1252").text_column
         ('subject', 'body')
     """
@@ -137,7 +137,7 @@ class FileOptions(Options):
 class TaskOptions(Options):
     """What a task file would say, for rows that come without one.
 
-    Example:
+    Examples:
         >>> TaskOptions(describe="ham=a normal message").descriptions
         {'ham': 'a normal message'}
     """
@@ -161,7 +161,7 @@ class TaskOptions(Options):
 class DoubtOptions(Options):
     """When a prediction is flagged. A predictor holds these as its `doubt`.
 
-    Example:
+    Examples:
         >>> DoubtOptions(min_confidence=0.8).changed()
         {'min_confidence': 0.8}
     """
@@ -177,7 +177,7 @@ class DoubtOptions(Options):
 class PromptOptions(Options):
     """What the model is asked.
 
-    Example:
+    Examples:
         >>> PromptOptions(pattern=1, max_length=128).pattern
         (1,)
     """
@@ -194,7 +194,7 @@ class PromptOptions(Options):
 class AutoOptions(Options):
     """Which models the method auto may use. Naming any model leaves out those that it would pick.
 
-    Example:
+    Examples:
         >>> AutoOptions(embedding_model="intfloat/e5-small-v2").embedding_model
         ('intfloat/e5-small-v2',)
     """
@@ -207,7 +207,7 @@ class AutoOptions(Options):
 class MethodOptions(Options):
     """Settings that belong to particular methods, such as PET's temperature.
 
-    Example:
+    Examples:
         >>> MethodOptions(repetitions=3).changed()
         {'repetitions': 3}
     """
@@ -215,7 +215,7 @@ class MethodOptions(Options):
     demonstrations: int = option(0, "Solved rows of each label that stand before every input.", least=0)
     repetitions: int = option(1, "pet, ipet: models for each pattern.", least=1)
     weighting: Literal["accuracy", "uniform"] = option(
-        "accuracy", "pet, ipet: a model's say in the soft labels. accuracy is its pattern's, before training."
+        "accuracy", "pet, ipet: how teachers are weighted. accuracy is their pattern's accuracy before training."
     )
     alpha: float | None = option(
         None,
@@ -223,12 +223,12 @@ class MethodOptions(Options):
         least=0,
         most=1,
     )
-    temperature: float = option(2.0, "pet, ipet: of the distillation.", above=0)
+    temperature: float = option(2.0, "pet, ipet: the temperature that softens the soft labels.", above=0)
     student: Literal["auto", "head", "cloze"] = option(
         "auto", "pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."
     )
     student_steps: int | None = option(None, "pet, ipet: steps of distillation. Default: 3 epochs.", least=1)
-    student_lr: float | None = option(None, "pet, ipet: the student's learning rate. Default: as the others'.", above=0)
+    student_lr: float | None = option(None, "pet, ipet: the student's learning rate. Default: the teachers'.", above=0)
     generations: int = option(3, "ipet: generations of models, counting the first.", least=2)
     growth: float = option(5.0, "ipet: the factor by which each generation's training set grows (d).", above=1)
     teacher_share: float = option(
@@ -241,7 +241,7 @@ class MethodOptions(Options):
 class ScoringOptions(Options):
     """How the model is run.
 
-    Example:
+    Examples:
         >>> ScoringOptions(precision="fp32", batch_size=16).device
         'auto'
     """
@@ -275,7 +275,7 @@ class Adapter:
 class TrainingOptions(ScoringOptions):
     """How the model is trained. `fit` and `Trainer` also take each of these as a keyword.
 
-    Example:
+    Examples:
         >>> TrainingOptions(steps=100, peft="lora").lora_rank
         8
     """

@@ -29,8 +29,7 @@ from flagprompt import (
     zero_shot,
 )
 from flagprompt.cloze.default_patterns import with_written_pvps
-from flagprompt.cloze.filling import fill
-from flagprompt.cloze.template import Template
+from flagprompt.cloze.filling import Template, fill
 from flagprompt.tasks.pattern import Field, Marker, literal, parse_pattern
 from samples import MULTI, OFFICIAL, SINGLE, probabilities, sentiment
 

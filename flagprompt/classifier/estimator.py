@@ -49,7 +49,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
         predictor_: The fitted run.
         estimate_: The accuracy that the method auto expects, with its interval. None for other methods.
 
-    Example:
+    Examples:
         >>> texts = ["I was charged twice.", "Refund me, please.", "The app crashes.", "I get a blank page."]
         >>> classifier = ClozeClassifier(fast=True).fit(texts, ["billing", "billing", "bug", "bug"])
         >>> classifier.classes_.tolist(), classifier.predict_proba(["My invoice is wrong."]).shape

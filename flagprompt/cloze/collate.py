@@ -176,7 +176,7 @@ def collate_strategy(
         FlagpromptError: If the tokenizer can't spell an answer, two labels get the same tokens, or `max_length` is
             above the model's limit.
 
-    Example:
+    Examples:
         >>> from flagprompt import ClozeModel, Example, load_task
         >>> model = ClozeModel.from_pretrained("FacebookAI/roberta-base")
         >>> collate = collate_strategy(load_task("examples/tickets/task.toml"), model.tokenizer, pattern=1)

@@ -54,7 +54,7 @@ def run_experiment(
         FlagpromptError: A file or a setting is at fault, or something in `out` would be lost. A failed cell raises
             nothing.
 
-    Example:
+    Examples:
         >>> from flagprompt import run_experiment
         >>> files = {"train": "examples/tickets/train.csv", "evaluation": "examples/tickets/test.csv"}
         >>> tasks = [{"task": "examples/tickets/task.toml", **files}]

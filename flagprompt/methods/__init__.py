@@ -48,8 +48,9 @@ def fit(
         auto: The models that auto may use.
         settings: Settings that belong to particular methods, such as PET's temperature.
         options: How to train, and where to write the run.
-        **keywords: Any option of `flagprompt train`, with underscores, such as `steps=100`, `pattern=1` or
-            `save_dir="run"`. Under a launcher, the ranks train weights together if there is a `save_dir`. Any other
+        **keywords: The options of `flagprompt train` that aren't about files or `shots`, with underscores, such as
+            `steps=100`, `pattern=1` or `save_dir="run"`.
+            Under a launcher, the ranks train weights together if there is a `save_dir`. Any other
             call works alone, unless it has options for ranks.
 
     Returns:
@@ -58,7 +59,7 @@ def fit(
     Raises:
         FlagpromptError: If the input is at fault, or the method has no use for an option.
 
-    Example:
+    Examples:
         >>> from flagprompt import load_task
         >>> task = load_task("examples/tickets/task.toml")
         >>> predictor = fit(task, task.read("examples/tickets/train.csv"), method="finetune", steps=2)

@@ -47,7 +47,7 @@ class Job:
         settings: Settings that belong to particular methods.
         options: How to train, and where to write the run.
 
-    Example:
+    Examples:
         >>> from flagprompt import Job, LabelLoss, fit, load_task
         >>> def unweighted(job: Job):
         ...     model, strategy = job.one_cloze()

@@ -63,7 +63,7 @@ def search_label_words(
     Raises:
         FlagpromptError: If the task is not single-label, a label has no row, or an option would have no effect.
 
-    Example:
+    Examples:
         >>> from flagprompt import load_task, search_label_words
         >>> task = load_task("examples/tickets/task.toml")
         >>> found = search_label_words(task, task.read("examples/tickets/train.csv"), count=2)

@@ -34,7 +34,7 @@ class ClozeModel(Model):
     Attributes:
         tokenizer: The model's `TokenizerAdapter`, to pass to `collate_strategy`.
 
-    Example:
+    Examples:
         >>> from flagprompt import Example, collate_strategy, load_task
         >>> model = ClozeModel.from_pretrained("FacebookAI/roberta-base")
         >>> collate = collate_strategy(load_task("examples/tickets/task.toml"), model.tokenizer)

@@ -26,7 +26,7 @@ class HeadModel(Model):
     The method `supervised` trains one, and so can PET for its student. The head has one output for each label. For a
     choice task it has a single output, which scores each choice in a row of its own.
 
-    Example:
+    Examples:
         >>> from flagprompt import load_task
         >>> task = load_task("examples/tickets/task.toml")
         >>> model = HeadModel.from_pretrained("FacebookAI/roberta-base", task)

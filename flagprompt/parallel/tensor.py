@@ -15,7 +15,7 @@ from torch import Tensor, distributed as dist, nn
 from torch.nn import functional
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.families.plans import TensorPlan
+from flagprompt.models.families.family import TensorPlan
 from flagprompt.parallel.ranks import Group
 
 

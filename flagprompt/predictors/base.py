@@ -61,7 +61,7 @@ class Predictor(ABC):
         training: How it was trained, or None if it wasn't.
         trained_rows: Hashes of the training rows' texts, by which `evaluate` notices an overlap.
 
-    Example:
+    Examples:
         >>> from flagprompt import zero_shot
         >>> predictor = zero_shot("examples/tickets/task.toml")
         >>> [prediction] = predictor.predict(["I was charged twice."])

@@ -105,21 +105,21 @@ class Head:
 class StackedPredictor(Predictor):
     """Runs each feature extractor over the rows, and scores their features with the head."""
 
-    views: list[FeatureExtractor]
+    extractors: list[FeatureExtractor]
     head: Head
 
     @property
     def parts(self) -> Sequence[Scorer]:
-        return [scorer for extractor in self.views for scorer in extractor]
+        return [scorer for extractor in self.extractors for scorer in extractor]
 
     def stored_head(self) -> tuple[list[list[int]], dict[str, Array]]:
         indices = count()
-        return [[next(indices) for _ in extractor] for extractor in self.views], self.head.tensors()
+        return [[next(indices) for _ in extractor] for extractor in self.extractors], self.head.tensors()
 
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         features: dict[str, Array] = {}
         cut, remaining = np.zeros(len(encoded[0]), dtype=bool), iter(encoded)
-        for index, extractor in enumerate(self.views):
+        for index, extractor in enumerate(self.extractors):
             found, was_cut = extract_features(extractor, [next(remaining) for _ in extractor], options, advance)
             features |= {f"{index}.{name}": feature for name, feature in found.items()}
             cut |= was_cut

@@ -34,7 +34,7 @@ def rows_to_label(
     Raises:
         FlagpromptError: If the task is a regression, or no row is left to pick.
 
-    Example:
+    Examples:
         >>> from flagprompt import rows_to_label, zero_shot
         >>> texts = ["I was charged twice.", "The parcel never came.", "Thank you!"]
         >>> picked = rows_to_label(zero_shot("examples/tickets/task.toml"), texts, count=2)

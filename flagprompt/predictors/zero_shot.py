@@ -41,7 +41,7 @@ def zero_shot(
         FlagpromptError: If the task has no such PVP, the model can't score its label words, or `unlabeled` rows are
             given while calibration is off.
 
-    Example:
+    Examples:
         >>> from flagprompt import zero_shot
         >>> [prediction] = zero_shot("examples/tickets/task.toml").predict(["The parcel never came."])
         >>> round(sum(prediction.probabilities.values()), 4)

@@ -20,7 +20,7 @@ def builtin_tasks() -> list[str]:
     Returns:
         Their names, as `load_task` takes them.
 
-    Example:
+    Examples:
         >>> "rte" in builtin_tasks()
         True
     """
@@ -39,7 +39,7 @@ def load_task(task: str | Path | Task) -> Task:
     Raises:
         FlagpromptError: If there is no such task, or the file is at fault.
 
-    Example:
+    Examples:
         >>> load_task("SST-2").pvps[0].pattern
         '{sentence} It was {mask}.'
     """

@@ -39,7 +39,7 @@ class Choice(NamedTuple):
         text: The words that fill the blank.
         label: The label that picking this answer stands for.
 
-    Example:
+    Examples:
         >>> from flagprompt import Example
         >>> row = Example({"text": "The road is wet"}, 0, (Choice("it rained", 0), Choice("it was hot", 1)))
         >>> row.choices[row.label].text
@@ -71,7 +71,7 @@ class Example:
         cells: All of a streamed row's cells, which a table of predictions repeats.
         soft_label: Each label's probability. Training takes it over `label`.
 
-    Example:
+    Examples:
         >>> Example({"text": "A fine film."}, "positive").right_labels
         ('positive',)
     """
@@ -173,7 +173,7 @@ class Prediction:
         fit: For an auto run, the share of the labelled rows that were less typical of their labels than this row.
         withheld: For a row with no text, the label that the model would have given.
 
-    Example:
+    Examples:
         >>> Prediction("bug", {"billing": 0.25, "bug": 0.75}).confidence
         0.75
     """

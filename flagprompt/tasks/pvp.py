@@ -51,7 +51,7 @@ class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         source: Whom to credit.
         demonstrations: Solved rows that stand before every input.
 
-    Example:
+    Examples:
         >>> pvp = PVP("{text} It was {mask}.", {"negative": "terrible", "positive": ["great", "good"]})
         >>> pvp.phrases(["negative", "positive"])
         [['terrible'], ['great', 'good']]

@@ -27,7 +27,7 @@ def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int 
     Returns:
         The drawn rows, in their given order.
 
-    Example:
+    Examples:
         >>> from flagprompt import read_labelled
         >>> task, rows = read_labelled("examples/tickets/train.csv")
         >>> len(sample_shots(task, rows, shots=2)) == 2 * len(task.labels)

@@ -32,7 +32,7 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
     Raises:
         FlagpromptError: If a value has the wrong type, or doesn't fit the others.
 
-    Example:
+    Examples:
         >>> from flagprompt import PVP
         >>> pvp = PVP("{text} It was {mask}.", {"negative": "terrible", "positive": "great"})
         >>> task = Task(name="reviews", fields=("text",), labels=("negative", "positive"), pvps=(pvp,))

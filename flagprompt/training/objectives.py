@@ -25,7 +25,7 @@ class Objective(nn.Module, ABC):
     Attributes:
         only_shapes_loss: Set it to True on the class to turn that check off, for a head that is meant to be dropped.
 
-    Example:
+    Examples:
         >>> from flagprompt import ClozeModel, Objective, Trainer, collate_strategy, load_task
         >>> class Brier(Objective):
         ...     def forward(self, model, batch):
@@ -82,7 +82,7 @@ class LabelLoss(Objective):
     Args:
         label_weights: A weight for each of the task's labels, in order, for a single-label task. By default, none.
 
-    Example:
+    Examples:
         >>> from flagprompt import ClozeModel, LabelLoss, Trainer, collate_strategy, load_task
         >>> task = load_task("examples/tickets/task.toml")
         >>> first_label_twice = LabelLoss([2.0] + [1.0] * (len(task.labels) - 1))

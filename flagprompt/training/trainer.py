@@ -64,7 +64,7 @@ class Trainer:
     Raises:
         FlagpromptError: If an option is unknown, is out of range, or could have no effect.
 
-    Example:
+    Examples:
         >>> from flagprompt import ClozeModel, Trainer, collate_strategy, load_task
         >>> task = load_task("examples/tickets/task.toml")
         >>> rows = task.read("examples/tickets/train.csv")

@@ -15,13 +15,12 @@ from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
-from flagprompt.predictors.runs.save import locked
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.settings import UNKNOWN, differences
 from flagprompt.training.stopping import Stopped
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import log
-from flagprompt.utils.storage import scratch_name
+from flagprompt.utils.storage import locked, scratch_name
 
 _SECONDS_TO_APPEAR = 5  # network file systems show a new file late
 _SECONDS_BETWEEN_TRIES = 0.25

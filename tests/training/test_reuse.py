@@ -22,9 +22,9 @@ from flagprompt import (
     fit,
 )
 from flagprompt.cloze import head_strategy
-from flagprompt.predictors.runs.save import locked
 from flagprompt.training import workspace
 from flagprompt.training.checkpoints import Checkpoints
+from flagprompt.utils.storage import locked
 from samples import TEXTS, probabilities, reviews, sentiment, two_patterns
 
 USUAL = {"steps": 3, "batch_size": 4, "lr": 1e-3, "precision": "fp32"}

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from flagprompt import FlagpromptError, PromptOptions, ScoringOptions, TrainingOptions, fit, load_run, zero_shot
-from flagprompt.predictors.runs.save import locked
+from flagprompt.utils.storage import locked
 from samples import TEXTS, probabilities, reviews, sentiment
 
 

@@ -79,7 +79,7 @@ class TokenizerAdapter:
         tokenizer: A transformers tokenizer. It is copied, and so left unchanged.
         form: The input that a model expects. By default, a masked model's if the tokenizer has a mask.
 
-    Example:
+    Examples:
         >>> from flagprompt import ClozeModel
         >>> tokenizer = ClozeModel.from_pretrained("FacebookAI/roberta-base").tokenizer
         >>> mask = tokenizer.get_command("MASK")

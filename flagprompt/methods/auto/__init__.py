@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.methods.auto.candidates import LANGUAGE_MODEL, Candidate, find_candidates
+from flagprompt.methods.auto.candidates import LANGUAGE_MODEL, ROWS_TO_TELL_LANGUAGE, Candidate, find_candidates
 from flagprompt.methods.auto.estimate import estimate
 from flagprompt.methods.auto.learning import learn
 from flagprompt.methods.auto.rows import labelled_rows, self_training_rows, takes_unlabeled, unlabeled_rows
@@ -15,8 +15,6 @@ from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.zero_shot import zero_shot
 from flagprompt.tasks import Example
 from flagprompt.tasks.sampling import sample_rows
-
-_ROWS_TO_TELL_LANGUAGE = 2000
 
 
 def fit(job: Job) -> Predictor:
@@ -36,9 +34,9 @@ def fit(job: Job) -> Predictor:
         make = partial(_average_pvps, job, model, rows)
     else:
         unlabeled = unlabeled_rows(job, rows)
-        candidates = find_candidates(job, sample_rows([*rows, *unlabeled], _ROWS_TO_TELL_LANGUAGE))
+        candidates = find_candidates(job, sample_rows([*rows, *unlabeled], ROWS_TO_TELL_LANGUAGE))
         _check_calibrate(job, candidates)
-        models = [candidate.view[0].model for candidate in candidates]
+        models = [candidate.extractor[0].model for candidate in candidates]
         make = partial(learn, job, rows, self_training_rows(job, unlabeled, len(rows)), candidates)
 
     def recorded() -> Predictor:
@@ -54,7 +52,7 @@ def fit(job: Job) -> Predictor:
 
 
 def _check_calibrate(job: Job, candidates: Sequence[Candidate]) -> None:
-    has_label_words = any(each.view[0].strategy.pvp.verbalizer for each in candidates)
+    has_label_words = any(each.extractor[0].strategy.pvp.verbalizer for each in candidates)
     if job.prompt.calibrate is not None and (job.task.is_regression or not has_label_words):
         raise FlagpromptError(
             "auto calibrates only a language model's scores for the label words of classes, and here there are none; "

@@ -25,6 +25,7 @@ ENCODER = "sentence-transformers/all-mpnet-base-v2"
 SMALL_ENCODER = "intfloat/e5-small-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
+ROWS_TO_TELL_LANGUAGE = 2000
 _MOST_TASK_PATTERNS = 3
 _VOCABULARY_CHECK_ROWS = 200
 # Labels that mean nothing without their question, so that generic prompts are tried too.
@@ -35,16 +36,16 @@ _BARE_ANSWERS = {"yes", "no", "true", "false"}
 class Candidate:
     """A feature extractor that the stack may keep or leave out."""
 
-    view: FeatureExtractor
+    extractor: FeatureExtractor
     is_required: bool = False  # kept even if cross-validation sees no gain: it was named, or reads other languages
 
     @property
     def is_cloze(self) -> bool:
-        return self.view[0].model.kind == "cloze"
+        return self.extractor[0].model.kind == "cloze"
 
     @property
     def model_name(self) -> str:
-        return self.view[0].model.source.name
+        return self.extractor[0].model.source.name
 
 
 def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
@@ -87,7 +88,7 @@ def _named(job: Job) -> list[Candidate]:
         clozes = _clozes(job, ClozeModel.from_pretrained(job.model, input_form=job.prompt.input_form))
     if (flag := _cloze_flag(job)) and not clozes:
         raise FlagpromptError(f"a sentence encoder reads no pattern; leave out {flag}, or name a language model")
-    required = [Candidate(cloze.view, is_required=True) for cloze in clozes]
+    required = [Candidate(cloze.extractor, is_required=True) for cloze in clozes]
     return required + [_encoder(job, name, is_required=True) for name in encoders]
 
 

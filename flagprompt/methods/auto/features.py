@@ -21,7 +21,7 @@ FeaturesByModel = dict[Candidate, dict[str, Array]]
 def extract(job: Job, candidates: Sequence[Candidate], rows: Sequence[Example]) -> FeaturesByModel:
     features, cut = {}, np.zeros(len(rows), dtype=bool)
     for candidate in candidates:
-        with progress(f"reading with {candidate.model_name}", len(rows) * len(candidate.view)) as advance:
+        with progress(f"reading with {candidate.model_name}", len(rows) * len(candidate.extractor)) as advance:
             features[candidate], was_cut = _extract(job, candidate, rows, advance)
         cut |= was_cut
     if cut.any():
@@ -48,7 +48,7 @@ def _extract(
     # A labelled row would be encoded with its target, which is as long as there are labels.
     inputs = (replace(row, label=None) for row in rows)
     chunks = [
-        extract_features(candidate.view, encoded, job.options.for_scoring(), advance)
-        for _, encoded in encoded_chunks(inputs, [scorer.strategy for scorer in candidate.view])
+        extract_features(candidate.extractor, encoded, job.options.for_scoring(), advance)
+        for _, encoded in encoded_chunks(inputs, [scorer.strategy for scorer in candidate.extractor])
     ]
     return concatenated([features for features, _ in chunks]), np.concatenate([cut for _, cut in chunks])

@@ -66,7 +66,7 @@ def learn(
     predictor = StackedPredictor(
         task=job.task,
         options=job.options.for_scoring(),
-        views=[each.view for each in stack.candidates],
+        extractors=[each.extractor for each in stack.candidates],
         head=_build_head(stack, by_model, features, folds),
     )
     kept = {each.model_name for each in stack.candidates}
@@ -126,7 +126,7 @@ def _summary(stack: Stack, by_model: LearnersByModel) -> list[ChosenModel]:
     return [
         {
             "model": candidate.model_name,
-            "pattern": candidate.view[0].strategy.pvp.pattern if candidate.is_cloze else None,
+            "pattern": candidate.extractor[0].strategy.pvp.pattern if candidate.is_cloze else None,
             "shares": {learner.title: round(spreads[learner] / total, 3) for learner in by_model[candidate]},
         }
         for candidate in stack.candidates

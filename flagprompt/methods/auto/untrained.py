@@ -8,7 +8,7 @@ import numpy as np
 
 from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import FlagpromptError, listing
-from flagprompt.methods.auto.candidates import Candidate, find_candidates
+from flagprompt.methods.auto.candidates import ROWS_TO_TELL_LANGUAGE, Candidate, find_candidates
 from flagprompt.methods.auto.features import extract, name_embeddings
 from flagprompt.methods.job import Job
 from flagprompt.models import Hardware
@@ -21,7 +21,6 @@ from flagprompt.utils.reporting import log
 
 # Each is shared by all the models of its kind.
 _CLOZE_WEIGHT, _NAMES_WEIGHT, _NAMES_WEIGHT_ALONE = 0.45, 3.0, 10.0
-_ROWS_TO_TELL_LANGUAGE = 2000
 _OPTIONS_FOR_RANKS = ("model_parallel_size", "deepspeed_config", "rank_timeout")
 
 
@@ -58,7 +57,7 @@ def from_labels(
         FlagpromptError: If the task has no classes, their names are only codes such as 0 and 1, a named model can't
             compare the rows with the names, or an option would have no effect.
 
-    Example:
+    Examples:
         >>> from flagprompt import Task, from_labels
         >>> task = Task(name="tickets", fields=("text",), labels=("billing", "delivery", "praise"))
         >>> [prediction] = from_labels(task).predict(["I was charged twice."])
@@ -71,7 +70,7 @@ def from_labels(
     job = Job(
         task, model, (), None, unlabeled, prompt, auto or AutoOptions(), MethodOptions(), TrainingOptions.of(options)
     )
-    clozes, encoders = _pick(job, [*islice(sample, _ROWS_TO_TELL_LANGUAGE), *unlabeled[:_ROWS_TO_TELL_LANGUAGE]])
+    clozes, encoders = _pick(job, [*islice(sample, ROWS_TO_TELL_LANGUAGE), *unlabeled[:ROWS_TO_TELL_LANGUAGE]])
     used = clozes + encoders
 
     terms = [("scores", HeadTerm(np.full(len(task.labels), _CLOZE_WEIGHT / len(clozes), np.float32))) for _ in clozes]
@@ -86,7 +85,7 @@ def from_labels(
         head.bias = -log_softmax(head.scores(named)).mean(axis=0)
     head.labels_compete[:] = task.is_multi_label
     log.info("scoring by the labels' names, with %s", " and ".join(dict.fromkeys(each.model_name for each in used)))
-    return StackedPredictor(task=task, options=options, views=[each.view for each in used], head=head)
+    return StackedPredictor(task=task, options=options, extractors=[each.extractor for each in used], head=head)
 
 
 def _check_arguments(task: Task, unlabeled: Sequence[Example], prompt: PromptOptions, options: ScoringOptions) -> None:
@@ -108,7 +107,7 @@ def _check_arguments(task: Task, unlabeled: Sequence[Example], prompt: PromptOpt
 def _pick(job: Job, sample: Sequence[Example]) -> tuple[list[Candidate], list[Candidate]]:
     """The clozes and the encoders to use: all that were asked for, or else the first of each."""
     candidates, is_named = find_candidates(job, sample), bool(job.model or job.auto.embedding_model)
-    clozes = [each for each in candidates if each.is_cloze and each.view[0].strategy.pvp.verbalizer]
+    clozes = [each for each in candidates if each.is_cloze and each.extractor[0].strategy.pvp.verbalizer]
     clozes = clozes if job.prompt.pattern else clozes[:1]
     encoders = [each for each in candidates if not each.is_cloze and not job.task.is_pair]
     encoders = encoders[:1] if clozes and not is_named else encoders

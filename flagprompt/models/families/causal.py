@@ -8,10 +8,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.tokenization.vocabularies import Vocabulary
-from flagprompt.models.families.family import Family
+from flagprompt.models.families.family import Family, TensorPlan
 from flagprompt.models.families.layout import Layout, Rows, Shape, text_inputs
 from flagprompt.models.families.packing import PACKED_TOKENS, Packer, packed_shape
-from flagprompt.models.families.plans import TensorPlan
 
 _LLAMA_PLAN = TensorPlan(
     columns=("[qkv]_proj", "(gate|up)_proj"),

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,12 +14,23 @@ from flagprompt.cloze.tokenization.vocabularies import Vocabulary, load_vocabula
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import fastpaths
 from flagprompt.models.families.layout import Layout, Rows, Shape
-from flagprompt.models.families.plans import TensorPlan
 from flagprompt.models.loading import check_none_missing, load_network
 from flagprompt.options import FormName
 
 # These models number positions from the padding id plus one, so they can use fewer than their config says.
 _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorPlan:
+    """Layers are named by regular expressions for the ends of their paths. Embeddings and heads stay whole."""
+
+    columns: tuple[str, ...]  # column-parallel: each rank computes some of the outputs
+    rows: tuple[str, ...]  # row-parallel: each rank reads some of the inputs, and the results are summed
+    counts: tuple[str, ...]  # config keys that the number of ranks must divide
+    fused: Mapping[str, int] = field(default_factory=dict)  # column-parallel layers that join this many matrices
+    shared: tuple[str, ...] = ()  # layers that stay whole, but see only the rank's own heads
+    sizes: tuple[str, ...] = ()  # attributes of the split layers' parents that shrink with them
 
 
 class Family(ABC):

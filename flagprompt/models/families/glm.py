@@ -13,10 +13,9 @@ from flagprompt.cloze.records import padded
 from flagprompt.cloze.tokenization.glm_vocabulary import GLMVocabulary
 from flagprompt.cloze.tokenization.vocabularies import Vocabulary
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.families.family import Family
+from flagprompt.models.families.family import Family, TensorPlan
 from flagprompt.models.families.layout import Layout, Rows, Shape
 from flagprompt.models.families.packing import PACKED_TOKENS, Packer, packed_shape
-from flagprompt.models.families.plans import TensorPlan
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads", "max_sequence_length", "vocab_size")
 

@@ -10,9 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.tokenization.vocabularies import Vocabulary
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.families.family import Family
+from flagprompt.models.families.family import Family, TensorPlan
 from flagprompt.models.families.layout import Layout, Rows, Shape, Term, text_inputs
-from flagprompt.models.families.plans import TensorPlan
 from flagprompt.models.fastpaths.readout import BERT_TYPES
 
 _COUNTS = ("num_attention_heads", "intermediate_size")

@@ -10,10 +10,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_L
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.cloze.tokenization.vocabularies import TransformersVocabulary, Vocabulary
-from flagprompt.models.families.family import Family
+from flagprompt.models.families.family import Family, TensorPlan
 from flagprompt.models.families.layout import Layout, Rows, Shape, text_inputs
 from flagprompt.models.families.packing import PACKED_TOKENS, Packer, packed_shape
-from flagprompt.models.families.plans import TensorPlan
 from flagprompt.models.fastpaths.readout import note_context
 from flagprompt.models.fastpaths.t5_attention import T5_TYPES
 

@@ -44,7 +44,7 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
         FlagpromptError: If this kind of predictor or model can't be exported, or the folder holds a run that is not
             an export.
 
-    Example:
+    Examples:
         >>> from flagprompt import export_onnx, fit, load_run, load_task
         >>> task = load_task("examples/tickets/task.toml")
         >>> exported = export_onnx(fit(task, task.read("examples/tickets/train.csv"), fast=True), "exported")
@@ -112,7 +112,9 @@ def _rebuilt(predictor: Predictor, parts: Sequence[Scorer]) -> Predictor:
     if isinstance(predictor, StackedPredictor):
         remaining = iter(parts)
         return replace(
-            predictor, views=[[next(remaining) for _ in extractor] for extractor in predictor.views], options=_EXACT
+            predictor,
+            extractors=[[next(remaining) for _ in extractor] for extractor in predictor.extractors],
+            options=_EXACT,
         )
     if isinstance(predictor, Ensemble):
         return replace(predictor, members=parts, options=_EXACT)

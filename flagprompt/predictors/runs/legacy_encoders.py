@@ -38,7 +38,7 @@ def settle_legacy_pooling(predictor: StackedPredictor, folder: Path) -> None:
 
     If the hub's cache lacked the pooling file at that time, it was the mean, whatever the file says.
     """
-    for index, (scorer, *_) in enumerate(predictor.views):
+    for index, (scorer, *_) in enumerate(predictor.extractors):
         model = scorer.model
         if model.kind != "encoder" or model.source.revision is None or model.config.pooling == ("mean",):
             continue

@@ -39,7 +39,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
         FlagpromptError: If the folder is not a finished run, is damaged, or was written by a later version, or if the
             model under its adapter has changed.
 
-    Example:
+    Examples:
         >>> from flagprompt import load_run, zero_shot
         >>> zero_shot("examples/tickets/task.toml").save("run")
         >>> load_run("run").task.labels
@@ -64,7 +64,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
         predictor = StackedPredictor(
             task=task,
             options=options,
-            views=[[parts[index] for index in indices] for indices in manifest.head.extractors],
+            extractors=[[parts[index] for index in indices] for indices in manifest.head.extractors],
             head=_from_tensors(folder / manifest.head.file, Head.from_tensors),
         )
     if manifest.format == 1 and isinstance(predictor, StackedPredictor):

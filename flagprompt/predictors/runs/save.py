@@ -76,7 +76,7 @@ def save_run(predictor: Savable, folder: str | Path, overwrite: bool = False) ->
         FlagpromptError: If the folder holds a run and `overwrite` is off, another job is writing there, or the write
             fails.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from flagprompt import save_run, zero_shot
         >>> save_run(zero_shot("examples/tickets/task.toml"), "run")

@@ -71,7 +71,7 @@ def read_labelled(
     Raises:
         FlagpromptError: If a file can't be read, or could be read in two ways.
 
-    Example:
+    Examples:
         >>> task, rows = read_labelled("examples/tickets/train.csv")
         >>> task.labels, len(rows)
         (('billing', 'bug', 'delivery', 'praise'), 32)

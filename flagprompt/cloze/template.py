@@ -1,1 +1,0 @@
-from flagprompt.cloze.filling import Template as Template
