@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -14,22 +13,20 @@ from msgspec import structs
 from flagprompt.cloze import Batch, probe_strategy
 from flagprompt.cloze.default_patterns import probes
 from flagprompt.cloze.filling import fill
-from flagprompt.errors import FlagpromptError, listing, unknown
+from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.io.cells import as_text
+from flagprompt.methods.searching import check_search, rows_of_every_label
 from flagprompt.models import ClozeModel, Hardware
 from flagprompt.models.batching import TokenBudget
 from flagprompt.models.scoring import in_batches
 from flagprompt.options import DEFAULT_MODEL, PromptOptions, ScoringOptions
 from flagprompt.predictors.base import Array, log_softmax
 from flagprompt.tasks import PVP, Example, Task
-from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.pattern import parse_pattern
-from flagprompt.utils.launch import current_launch
-from flagprompt.utils.reporting import as_flag, counted, log, progress
+from flagprompt.utils.reporting import counted, log, progress
 
 Search = Literal["petal", "lm-bff"]
 
-_OPTIONS = {"pattern", "max_length", "input_form", "precision", "device", "batch_size"}
 _COMMONEST_WORDS = 10_000
 _PETAL_CANDIDATES, _LM_BFF_CANDIDATES, _BEAM = 1000, 100, 100
 
@@ -71,17 +68,10 @@ def search_label_words(
         {'billing': 2, 'delivery': 2, 'bug': 2, 'praise': 2}
     """
     prompt, options = prompt or PromptOptions(), options or ScoringOptions()
-    if not task.is_single_label or current_launch() is not None:
-        raise FlagpromptError("label words are searched for a single-label task, in one process")
+    check_search(task, count, prompt, options)
     if method not in get_args(Search):
         raise unknown("search method", method, get_args(Search))
-    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-        raise FlagpromptError(f"count must be a whole number of at least 1, not {count!r}")
-    if unused := [name for name in prompt.changed() | options.changed() if name not in _OPTIONS]:
-        raise FlagpromptError(f"the search has no use for {listing(map(as_flag, unused))}")
-    rows = training_rows(task, train, is_rest_used=bool(unlabeled))
-    if len({row.label for row in rows}) < len(task.labels):
-        raise FlagpromptError("the search needs a row of every label")
+    rows = rows_of_every_label(task, train, is_rest_used=bool(unlabeled))
     labels = np.array([task.labels.index(row.label) for row in rows])
     cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, input_form=prompt.input_form)
     known = task.pvps or probes(task, cloze.tokenizer.form)
