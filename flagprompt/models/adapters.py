@@ -28,6 +28,8 @@ def attach(adapter: Adapter, network: Any, saved: Path | None, trains_head: bool
     """Freeze a network and add an adapter, new or from the file `saved`. `trains_head` unfreezes its head."""
     body = {id(each) for name, each in network.base_model.named_parameters() if "pooler" not in name}
     head = [each for each in network.parameters() if trains_head and id(each) not in body]
+    if hasattr(network, "label_vectors"):  # a soft verbalizer's, which are trained under any adapter
+        head += network.label_vectors.parameters()
     network.requires_grad_(False)
     if adapter.kind == "p-tuning":
         _add_soft_prompt(network, adapter.soft_tokens)

@@ -33,7 +33,7 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
     the libraries that it needs. Exporting needs `flagprompt[onnx]`.
 
     Args:
-        predictor: One from the method auto, or a cloze whose label words are each one token.
+        predictor: One from the method auto or soft-verbalizer, or a cloze whose label words are each one token.
         folder: Where to write.
         overwrite: Write into a folder that is not empty. That replaces an earlier export, and no other file.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from flagprompt.cloze import CollateStrategy
+from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.errors import FlagpromptError, first_line
 from flagprompt.models.base import Model
 from flagprompt.models.cloze_model import ClozeModel
@@ -16,6 +16,7 @@ from flagprompt.models.families.layout import Rows
 from flagprompt.models.families.masked import with_token_types
 from flagprompt.models.hardware import Hardware
 from flagprompt.models.loading import errors_only, quietly
+from flagprompt.models.soft_verbalizer_model import SoftVerbalizerModel
 from flagprompt.tasks import Example
 
 
@@ -26,12 +27,18 @@ def check_exportable(model: Model, strategy: CollateStrategy) -> None:
     elif not isinstance(model, ClozeModel | EncoderModel):
         cause = "it has a classification head, which transformers' own exporters can take from its model folder"
     elif isinstance(model, ClozeModel) and not (
-        strategy.single_token or model.family.has_fixed_decoder_rows(model.tokenizer)
+        _any_row(model, strategy).single_token or model.family.has_fixed_decoder_rows(model.tokenizer)
     ):
         cause = "its answers, or the text scored after them, take several tokens"
     else:
         return
     raise FlagpromptError(f"only auto and single-token runs can be exported, and this one can't: {cause}")
+
+
+def _any_row(model: Model, strategy: CollateStrategy) -> Batch:
+    """A batch of one row, with the answers that the model reads."""
+    batch = strategy([Example(dict.fromkeys(strategy.task.fields, "x"))])
+    return model.as_read(batch) if isinstance(model, SoftVerbalizerModel) else batch
 
 
 def write_graph(model: Model, strategy: CollateStrategy, with_states: bool, path: Path) -> None:
@@ -83,8 +90,8 @@ class _ClozeGraph(nn.Module):
     def __init__(self, model: Model, strategy: CollateStrategy, with_states: bool) -> None:
         super().__init__()
         assert isinstance(model, ClozeModel)
-        self.model, self.with_states, self.is_single = model, with_states, strategy.single_token
-        batch = strategy([Example(dict.fromkeys(strategy.task.fields, "x"))])
+        batch = _any_row(model, strategy)
+        self.model, self.with_states, self.is_single = model, with_states, batch.single_token
         self.example = model.family.lay_out(batch, model.tokenizer)
         first, terms = self.example.blanks[0], self.example.terms
         terms = [term._replace(slot=first) for term in terms] if self.is_single else terms

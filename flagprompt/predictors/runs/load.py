@@ -108,6 +108,7 @@ def _load_model(stored: StoredModel, folder: Path, task: Task, is_exported: bool
 
     from flagprompt.models import ClozeModel, EncoderModel, HeadModel, Model
     from flagprompt.models.checksums import sampled_fingerprint
+    from flagprompt.models.soft_verbalizer_model import SoftVerbalizerModel
 
     is_whole = stored.folder is not None and stored.adapter is None
     name, revision = (folder / str(stored.folder), None) if is_whole else (stored.name, stored.revision)
@@ -121,6 +122,8 @@ def _load_model(stored: StoredModel, folder: Path, task: Task, is_exported: bool
         model = ClozeModel.from_pretrained(
             name, revision=revision, tokenizer=stored.tokenizer, input_form=stored.input_form
         )
+        if stored.soft_verbalizer:  # the stored vectors need no words to start from
+            model = SoftVerbalizerModel.over(model, [()] * len(task.outcomes), trained=is_whole)
     if stored.legacy_frame:
         model.use_legacy_frame()
     if stored.adapter is not None:

@@ -33,6 +33,7 @@ class StoredModel(msgspec.Struct, kw_only=True):
     fingerprint: str | None = None  # format 1 has this of them instead: see `sampled_fingerprint`
     encoder: EncoderConfig | None = None  # what an encoder does. Format 1 doesn't say: see `legacy_encoders`
     legacy_frame: bool = False  # see `InputForm`
+    soft_verbalizer: bool = False  # a cloze model's weights include a vector for each label
 
 
 class StoredPart(msgspec.Struct, kw_only=True):

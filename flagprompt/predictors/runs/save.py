@@ -17,6 +17,7 @@ from flagprompt import __version__
 from flagprompt.cloze import CollateStrategy
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import EncoderModel
+from flagprompt.models.soft_verbalizer_model import SoftVerbalizerModel
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.runs.manifest import (
@@ -198,4 +199,5 @@ def _describe(model: Any) -> StoredModel:
         checksum=model.adapter and model.files_checksum,
         encoder=model.config if isinstance(model, EncoderModel) else None,
         legacy_frame=model.tokenizer.form.legacy_frame,
+        soft_verbalizer=isinstance(model, SoftVerbalizerModel),
     )
