@@ -1,0 +1,53 @@
+"""Generated patterns, a soft verbalizer and T-Few on one of LM-BFF's SST-2 splits, each beside plain fine-tuning."""
+
+import time
+from typing import Any
+
+from benchmarks.context import DISTILROBERTA, FLAN_SMALL, T5, Context
+from flagprompt import Example, ScoringOptions, Task, fit, load_task, search_patterns
+from flagprompt.tasks.sampling import sample_rows
+
+_SST2 = load_task("sst2")
+_EVALUATION_ROWS = 300
+_T_FEW_STEPS = 300  # the paper's 1,000 take over three times as long
+
+
+def run(context: Context) -> None:
+    context.run_parts({"patterns": _patterns, "soft-verbalizer": _soft_verbalizer, "t-few": _t_few})
+
+
+def _patterns(context: Context) -> None:
+    models: dict[str, Any] = {"generator": context.model(T5), "model": context.model(DISTILROBERTA)}
+    start = time.process_time()
+    found = search_patterns(_SST2, _training_rows(context), options=ScoringOptions(precision="fp32"), **models)
+    context.report("generating and ranking patterns, CPU seconds", f"{time.process_time() - start:.0f}")
+    for pvp in found.pvps:
+        context.report(pvp.pattern, pvp.source)
+    for name, task in (("the best generated pattern", found), ("the manual pattern", _SST2)):
+        for method in ("zero-shot", "finetune"):
+            _measure(context, f"{method}, {name}", task, DISTILROBERTA, method)
+
+
+def _soft_verbalizer(context: Context) -> None:
+    _measure(context, "soft-verbalizer", _SST2, DISTILROBERTA, "soft-verbalizer")
+
+
+def _t_few(context: Context) -> None:
+    _measure(context, "zero-shot", _SST2, FLAN_SMALL, "zero-shot")
+    _measure(context, "t-few", _SST2, FLAN_SMALL, "t-few", steps=_T_FEW_STEPS)
+    _measure(context, "finetune", _SST2, FLAN_SMALL, "finetune")
+
+
+def _training_rows(context: Context) -> list[Example]:
+    rows = _SST2.read(context.data / "lm-bff/SST-2/16-13/train.tsv")
+    return rows[:: context.size(1, 8)]  # they are sorted by label
+
+
+def _measure(context: Context, name: str, task: Task, model: str, method: str, **options: Any) -> None:
+    rows = sample_rows(context.read(task, "glue/SST-2/dev.tsv"), _EVALUATION_ROWS)
+    train = _training_rows(context)
+    if context.smoke and method != "zero-shot":
+        options["steps"] = 2
+    predictor = fit(task, train, method=method, model=context.model(model), pattern=0, precision="fp32", **options)
+    result = predictor.evaluate(rows)
+    context.report(f"{model}: {name}", f"accuracy {result.metrics['accuracy']:.1%}, log-loss {result.loss:.2f}")
