@@ -41,7 +41,7 @@ _PUBLIC_NAMES = {
     "predictors.runs.save": ["save_run"],
     "predictors.suggesting": ["rows_to_label"],
     "predictors.zero_shot": ["zero_shot"],
-    "training": ["LabelLoss", "Objective", "Trainer"],
+    "training": ["Callback", "LabelLoss", "Objective", "Trainer", "TrainingState"],
     "methods": ["Job", "fit"],
     "methods.label_words": ["search_label_words"],
     "experiments.running": ["run_experiment"],
@@ -87,7 +87,13 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         read_labelled as read_labelled,
         sample_shots as sample_shots,
     )
-    from flagprompt.training import LabelLoss as LabelLoss, Objective as Objective, Trainer as Trainer
+    from flagprompt.training import (
+        Callback as Callback,
+        LabelLoss as LabelLoss,
+        Objective as Objective,
+        Trainer as Trainer,
+        TrainingState as TrainingState,
+    )
 else:
 
     def __getattr__(name: str) -> Any:

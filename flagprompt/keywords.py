@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from flagprompt.options import FormName, PeftName, Precision
+from flagprompt.options import FormName, PeftName, Precision, TrackerName
 
 
 class TrainingKeywords(TypedDict, total=False):
@@ -72,6 +72,8 @@ class TrainingKeywords(TypedDict, total=False):
     """How many of the latest checkpoints stay."""
     tensorboard: str | Path | None
     """A folder for TensorBoard's logs."""
+    report_to: TrackerName | Sequence[TrackerName]
+    """wandb or mlflow: a service that gets the figures. Repeat it for both."""
     save_dir: str | Path | None
     """The run folder. Without one, nothing is written."""
     resume: bool
@@ -233,6 +235,8 @@ class EstimatorParameters:
     """How many of the latest checkpoints stay."""
     tensorboard: str | Path | None = None
     """A folder for TensorBoard's logs."""
+    report_to: TrackerName | Sequence[TrackerName] = ()
+    """wandb or mlflow: a service that gets the figures. Repeat it for both."""
     save_dir: str | Path | None = None
     """The run folder. Without one, nothing is written."""
     resume: bool = False

@@ -17,6 +17,7 @@ SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 PeftName = Literal["lora", "ia3", "p-tuning"]
+TrackerName = Literal["wandb", "mlflow"]
 FormName = Literal["auto", "cloze", "instruction"]
 
 
@@ -35,12 +36,13 @@ class Options:
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, rules = getattr(self, spec.name), spec.metadata
-            for kind in (spec.type, *(get_args(spec.type) if value is not None else ())):
-                if get_origin(kind) is Literal and value not in get_args(kind):
-                    raise unknown(spec.name, value, get_args(kind))
             if get_origin(spec.type) is tuple:
                 value = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
                 object.__setattr__(self, spec.name, value)
+            for kind in (spec.type, *(get_args(spec.type) if value is not None else ())):
+                for item in value if get_origin(spec.type) is tuple else [value]:
+                    if get_origin(kind) is Literal and item not in get_args(kind):
+                        raise unknown(spec.name, item, get_args(kind))
             if value is not None and rules.keys() & {"above", "least"}:
                 _check_number(spec.name, value, whole=int in (spec.type, *get_args(spec.type)), rules=dict(rules))
             if not _has_type(value, spec.type):
@@ -312,6 +314,9 @@ class TrainingOptions(ScoringOptions):
     save_interval: int = option(500, "Steps between checkpoints.", least=1)
     keep_checkpoints: int = option(2, "How many of the latest checkpoints stay.", least=1)
     tensorboard: str | Path | None = option(None, "A folder for TensorBoard's logs.", flag=Path | None)
+    report_to: tuple[TrackerName, ...] = option(
+        (), "wandb or mlflow: a service that gets the figures. Repeat it for both."
+    )
     save_dir: str | Path | None = option(None, "The run folder. Without one, nothing is written.", flag=False)
     resume: bool = option(False, "Continue from the last checkpoint, or start if there is none.")
     overwrite: bool = option(False, "Replace the run or the checkpoints that the folder holds.")

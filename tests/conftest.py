@@ -1,3 +1,4 @@
+import os
 import shutil
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,10 @@ from flagprompt.cli import main
 from flagprompt.utils.hub import fetch
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# The trackers keep to their offline stores, and report nothing to their makers.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 # Tiny models run faster on one thread.
 torch.set_num_threads(1)

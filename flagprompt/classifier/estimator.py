@@ -235,7 +235,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
         self.estimate_ = (predictor.training or {}).get("estimate")
         defaults = {spec.name: spec.default for spec in fields(self)}
         changed = {name: value for name, value in self.get_params().items() if value != defaults[name]}
-        machine = ScoringOptions.names() | {"save_dir", "overwrite", "resume", "tensorboard"}
+        machine = ScoringOptions.names() | {"save_dir", "overwrite", "resume", "tensorboard", "report_to"}
         kept = {
             name: value
             for name, value in changed.items()

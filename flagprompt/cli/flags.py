@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import Field, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
@@ -122,7 +122,7 @@ def _flag(spec: Field[Any]) -> inspect.Parameter:
     kind: Any = spec.metadata.get("flag", spec.type)
     default, metavar = spec.default, None
     if get_origin(kind) is tuple:  # a flag that is repeated, and takes one item each time
-        item = get_args(kind)[0]
+        item = str if get_origin(get_args(kind)[0]) is Literal else get_args(kind)[0]
         kind, default, metavar = list[item] | None, None, f"<{item.__name__}>"  # type: ignore[valid-type]
     # A switch that is off by default needs no --no- form.
     names = [as_flag(spec.name)] if default is False else []

@@ -30,7 +30,7 @@ _HEADINGS = {
     "Adapters": {"peft", "lora_rank", "lora_alpha", "soft_tokens"},
     _METHODS: MethodOptions.names() - {"demonstrations"},
     "Dev evaluations, logs and checkpoints": {
-        *("eval_interval", "best_metric", "log_interval", "tensorboard"),
+        *("eval_interval", "best_metric", "log_interval", "tensorboard", "report_to"),
         *("save_interval", "keep_checkpoints", "resume"),
     },
     "Batch size and hardware": {"precision", "device", "batch_size", "micro_batch_size", "checkpoint_activations"},

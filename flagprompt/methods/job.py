@@ -29,7 +29,7 @@ from flagprompt.utils.reporting import log
 # These options don't change the result, so a resumed job may change them.
 _NOT_IN_A_RECIPE = {"device", "model_parallel_size", "deepspeed_config", "rank_timeout"}
 _NOT_IN_A_RECIPE |= {"checkpoint_activations", "log_interval", "save_interval", "keep_checkpoints", "tensorboard"}
-_NOT_IN_A_RECIPE |= {"save_dir", "resume", "overwrite"}
+_NOT_IN_A_RECIPE |= {"report_to", "save_dir", "resume", "overwrite"}
 
 
 @dataclass(frozen=True)

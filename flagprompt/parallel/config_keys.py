@@ -102,7 +102,7 @@ _KEYS = PASSED_ON | {
     **_each(
         """tensorboard wandb comet csv_monitor flops_profiler comms_logger wall_clock_breakdown memory_breakdown
         dump_state""",
-        Only(False, "training's figures are in the run's history, and the option tensorboard charts them"),
+        Only(False, "training's figures are in the run's history, and tensorboard or report_to charts them"),
     ),
     **_each(
         """amp torch_autocast sparse_gradients pipeline hybrid_engine elasticity autotuning compile nebula aio timers

@@ -1,16 +1,18 @@
 """The training loop, which every method and every engine shares."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
+from flagprompt.models import Model
 from flagprompt.options import TrainingOptions
 from flagprompt.predictors.base import Evaluation
+from flagprompt.training.callbacks import Callback, TrainingState, can_stop
 from flagprompt.training.checkpoints import Checkpoints, Progress
 from flagprompt.training.dev_set import DevSet
 from flagprompt.training.engine import Engine, StepResult
@@ -33,57 +35,57 @@ class Loop:
     state: Progress
     checkpoints: Checkpoints | None
     dev: DevSet | None
-    _writer: Any = field(default=None, init=False)  # TensorBoard's, on rank 0 while the loop runs
+    model: Model
+    callbacks: Sequence[Callback]
 
     def run(self, records: Batch) -> Evaluation | None:
         """Take the remaining steps. The model is left with the best weights on dev, whose evaluation is returned."""
-        state, schedule, options = self.state, self.schedule, self.options
+        state, schedule, ranks = self.state, self.schedule, self.engine.ranks
         self._restore()
-        eval_interval = options.eval_interval or math.ceil(schedule.steps / _DEFAULT_EVALUATIONS)
         stopping = nullcontext(lambda: False) if self.checkpoints is None else stop_requests()
-        with (
-            self._tensorboard(),
-            progress("training", schedule.steps, state.step) as advance,
-            stopping as is_told_to_stop,
-        ):
+        with progress("training", schedule.steps, state.step) as advance, stopping as is_told_to_stop:
+            self._call("on_train_begin")
             for step in range(state.step + 1, schedule.steps + 1):
                 batch = records.of(records.records[index] for index in schedule.indices(step))
                 seed, lr = schedule.step_seed(step), schedule.learning_rate(step, state.skipped_steps)
                 result = self.engine.step(replace(batch, seed=seed), lr, seed)
                 state.step, is_last = step, step == schedule.steps
                 self._record_step(result, is_last)
-                if step % options.log_interval == 0 or is_last:
-                    self._log(lr)
-                if self.dev is not None and (step % eval_interval == 0 or is_last):
-                    with self.engine.evaluating():
-                        self._record_evaluation(*self.dev.evaluate())
-                must_stop = self.engine.ranks.any(is_told_to_stop())
-                if self.checkpoints is not None and (must_stop or step % options.save_interval == 0):
+                self._call("on_step_end", result.loss)
+                self._report(lr, is_last)
+                if not is_last and any(map(can_stop, self.callbacks)) and ranks.any(any(self._call("should_stop"))):
+                    log.info("a callback ends the training after step %d", step)
+                    self._report(lr, is_last=True)
+                    break
+                must_stop = ranks.any(is_told_to_stop())
+                if self.checkpoints is not None and (must_stop or step % self.options.save_interval == 0):
                     self.checkpoints.save(self.engine, state)
                 if must_stop:
                     log.info("stopped after step %d; --resume goes on from there", step)
                     raise Stopped
-                if self.checkpoints is not None and self.engine.ranks.is_main:
+                if self.checkpoints is not None and ranks.is_main:
                     self.checkpoints.show_life()
                 advance(1)
-        return self._keep_best()
+        evaluation = self._keep_best()
+        self._call("on_train_end")
+        return evaluation
 
-    @contextmanager
-    def _tensorboard(self) -> Iterator[None]:
-        if self.options.tensorboard is None or not self.engine.ranks.is_main:
-            yield
-            return
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        """Call this method of each callback."""
+        state, is_main = self.state, self.engine.ranks.is_main
+        seen = TrainingState(state.step, self.schedule.steps, state.best_step, state.history, self.model, is_main)
+        return [getattr(callback, method)(seen, *arguments) for callback in self.callbacks]
 
-        from torch.utils.tensorboard import SummaryWriter
-
-        # A resumed run takes some steps again, and purge_step hides their earlier figures.
-        with SummaryWriter(str(self.options.tensorboard), purge_step=self.state.step + 1) as self._writer:
-            yield
-
-    def _chart(self, figures: Mapping[str, float]) -> None:
-        if self._writer is not None:
-            for name, value in figures.items():
-                self._writer.add_scalar(name, value, self.state.step)
+    def _report(self, lr: float, is_last: bool) -> None:
+        """Log and evaluate where the step is due for it, and hasn't had it."""
+        state, options = self.state, self.options
+        if state.recent_losses and (state.step % options.log_interval == 0 or is_last):
+            self._log(lr)
+        eval_interval = options.eval_interval or math.ceil(self.schedule.steps / _DEFAULT_EVALUATIONS)
+        is_due = state.step % eval_interval == 0 or is_last
+        if self.dev is not None and is_due and self._evaluation_at(state.step) is None:
+            with self.engine.evaluating():
+                self._record_evaluation(*self.dev.evaluate())
 
     def _restore(self) -> None:
         if self.checkpoints is None:
@@ -114,7 +116,7 @@ class Loop:
         loss = fmean(state.recent_losses)
         state.recent_losses = []
         state.history.append({"step": state.step, "loss": loss, "lr": lr})
-        self._chart({"train/loss": loss, "train/learning_rate": lr})
+        self._call("on_log", {"train/loss": loss, "train/learning_rate": lr})
         skips = f", {counted(state.skipped_steps, 'step')} skipped for overflow" if state.skipped_steps else ""
         log.info("step %d/%d: loss %.4f, learning rate %.2e%s", state.step, self.schedule.steps, loss, lr, skips)
 
@@ -122,12 +124,16 @@ class Loop:
         state = self.state
         state.history.append({"step": state.step, "dev": asdict(evaluation)})
         shown = {**evaluation.metrics, "loss": evaluation.loss}
-        self._chart({f"dev/{name}": value for name, value in shown.items()})
         log.info("step %d on dev: %s", state.step, ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
-        name = self.options.best_metric or next(iter(evaluation.metrics))
+        # Format 1 ranked its earlier steps on all the rows.
+        self._remember_if_best(evaluation if state.format == 1 else held_out)
+        self._call("on_log", {f"dev/{name}": value for name, value in shown.items()})
+        self._call("on_evaluate", evaluation)
+
+    def _remember_if_best(self, judged: Evaluation) -> None:
+        state, name = self.state, self.options.best_metric or next(iter(judged.metrics))
         if name == "last":
             return
-        judged = evaluation if state.format == 1 else held_out  # format 1 ranked its earlier steps on all the rows
         # Small dev sets tie often, and then the loss decides.
         rank = (-judged.loss if name == "loss" else judged.metrics[name], -judged.loss)
         if not math.isnan(rank[0]) and (state.best_rank is None or rank > state.best_rank):
@@ -139,7 +145,8 @@ class Loop:
         if state.best_step not in (None, state.step):
             self.engine.return_to_best()
             log.info("keeping the weights of step %d, the best on dev", state.best_step)
-        kept = state.best_step or state.step
-        return next(
-            (Evaluation(**entry["dev"]) for entry in state.history if entry["step"] == kept and "dev" in entry), None
-        )
+        return self._evaluation_at(state.best_step or state.step)
+
+    def _evaluation_at(self, step: int) -> Evaluation | None:
+        found = (entry["dev"] for entry in self.state.history if entry["step"] == step and "dev" in entry)
+        return next((Evaluation(**figures) for figures in found), None)

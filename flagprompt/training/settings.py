@@ -13,6 +13,7 @@ import msgspec
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.options import TrainingOptions
 from flagprompt.tasks import Example, Metric, Task
+from flagprompt.training.callbacks import Callback
 from flagprompt.training.engine import ModelWithLoss
 from flagprompt.training.objectives import Objective
 from flagprompt.training.schedule import Schedule
@@ -70,6 +71,11 @@ def _describe_objective(objective: Objective) -> dict[str, Any]:
     # Its parameters may start at random. The code and the arguments that made them count instead.
     known_as = identity(objective, by_shape=[each for each in objective.parameters() if each.requires_grad])
     return {"objective": f"{type(objective).__name__} {known_as}" if known_as else UNKNOWN}
+
+
+def describe_stopping(callbacks: Sequence[Callback]) -> dict[str, str]:
+    """The setting that stands for callbacks which may end the training early, if there are any."""
+    return {"stopping_callback": identity(list(callbacks)) or UNKNOWN} if callbacks else {}
 
 
 def task_digest(task: Task) -> str:

@@ -1,12 +1,12 @@
 """The Trainer: prepares a training, runs the loop, and stores the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 from flagprompt.cloze import Batch, CollateStrategy
-from flagprompt.errors import FlagpromptError, require, unknown
+from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.keywords import TrainingKeywords
 from flagprompt.models import Hardware, Model
 from flagprompt.models.adapters import LEARNING_RATES
@@ -25,6 +25,7 @@ from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
+from flagprompt.training.callbacks import Callback, can_stop
 from flagprompt.training.dev_set import DevSet
 from flagprompt.training.engine import Engine, ModelWithLoss
 from flagprompt.training.local_engine import LocalEngine
@@ -34,7 +35,8 @@ from flagprompt.training.objectives import LabelLoss, Objective
 from flagprompt.training.option_checks import check_data_options, check_folder_options
 from flagprompt.training.random_state import keeping_random_state
 from flagprompt.training.schedule import Schedule
-from flagprompt.training.settings import FORMAT, describe, digest
+from flagprompt.training.settings import FORMAT, describe, describe_stopping, digest
+from flagprompt.training.tracking import Tracking, check_trackers
 from flagprompt.training.workspace import open_workspace, wait_for_last_save
 from flagprompt.utils.launch import alone_unless_asked, current_launch
 from flagprompt.utils.reporting import counted, log
@@ -51,14 +53,15 @@ class EarlierStages(NamedTuple):
 class Trainer:
     """Fine-tune a model that you have built yourself, in one process or on all of a launcher's ranks.
 
-    `fit` is the shorter way to train with a built-in method. Use a `Trainer` for a loss, metrics or a collate
-    strategy of your own, or to keep hold of the model.
+    `fit` is the shorter way to train with a built-in method. Use a `Trainer` for a loss, metrics, callbacks or
+    a collate strategy of your own, or to keep hold of the model.
 
     Args:
         options: How to train, as an object that several trainers can share.
         objective: The loss. By default it is `LabelLoss`, with class-balanced weights in a single-label task.
         metrics: Your own metrics by name, each a function of the predictions and the examples. They are measured on
             the dev rows beside the task's, and `best_metric` may name one.
+        callbacks: Objects that are told of each step, log line and evaluation, and may end the training early.
         **settings: Any field of `TrainingOptions`, such as `steps=100` or `save_dir="run"`. It overrides `options`.
 
     Raises:
@@ -81,11 +84,13 @@ class Trainer:
         *,
         objective: Objective | None = None,
         metrics: Mapping[str, Metric] | None = None,
+        callbacks: Sequence[Callback] = (),
         **settings: Unpack[TrainingKeywords],
     ) -> None:
         for name in settings.keys() - TrainingOptions.names():
             raise unknown("option", name, sorted(TrainingOptions.names()))
         self.objective, self.metrics = objective, dict(metrics or {})
+        self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         self.options, self._config = replace(TrainingOptions.given(options), **settings), None
         self._check_arguments()
         if current_launch() is not None:
@@ -96,8 +101,7 @@ class Trainer:
         if self.options.precision == "int8":
             raise FlagpromptError("int8 is for scoring; train in another precision, and then predict in int8")
         self._hardware = Hardware.choose(self.options)
-        if self.options.tensorboard is not None:
-            require("tensorboard", "tensorboard")
+        check_trackers(self.options)
         if self.options.save_dir is None and self._config is not None:
             raise FlagpromptError("a launched job needs a save_dir")
         check_folder_options(self.options)
@@ -169,7 +173,7 @@ class Trainer:
         data = {"training_rows": rows, "dev_rows": dev_rows, "calibration_rows": calibration}
         settings = (
             earlier.recipe if earlier else describe(with_loss, strategy, records, schedule, options, self.metrics, data)
-        )
+        ) | describe_stopping([callback for callback in self.callbacks if can_stop(callback)])
         wait_for_last_save(options)
         shards = None if config is None else Shards(model, options, config, schedule.max_grad_norm)
         schedule.check_learns()
@@ -184,9 +188,15 @@ class Trainer:
             self._log_start(model, records, schedule, ranks)
             if dev is not None:
                 dev.report_overlap(picks_step=options.best_metric != "last")
-            engine = self._start_engine(with_loss, schedule, shards)
-            model.trained_as = digest(settings)
-            evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, dev).run(records)
+            about = {"model": model.source.name, "task": predictor.task.name, "precision": self._hardware.precision}
+            tracking = Tracking(options, about | {"peft": options.peft} | asdict(schedule))
+            with ranks.main_holds(lambda: tracking.open(state.step + 1)):
+                engine = self._start_engine(with_loss, schedule, shards)
+                model.trained_as = digest(settings)
+                callbacks = [tracking, *self.callbacks]
+                evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, dev, model, callbacks).run(
+                    records
+                )
             if calibration:
                 calibrate(predictor, calibration)
                 evaluation = None if dev is None else dev.evaluate()[0]
@@ -225,6 +235,9 @@ class Trainer:
     def _check_arguments(self) -> None:
         if not isinstance(self.objective, Objective | None):
             raise FlagpromptError(f"objective must be an instance of an Objective class, not {self.objective!r}")
+        for callback in self.callbacks:
+            if not isinstance(callback, Callback):
+                raise FlagpromptError(f"each callback must be an instance of a Callback class, not {callback!r}")
         for name, metric in self.metrics.items():
             if not callable(metric) or name in ("loss", "last"):
                 raise FlagpromptError(f"metrics maps names other than loss and last to functions; {name!r} doesn't")

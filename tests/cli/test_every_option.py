@@ -22,6 +22,7 @@ import pandas
 import pytest
 import torch
 import typer
+from accelerate.tracking import MLflowTracker
 
 from flagprompt import ScoringOptions, load_run
 from flagprompt.cli import app, main
@@ -181,6 +182,7 @@ TRIALS = {
     "--save-interval": Trial("1", shows_in="files"),
     "--keep-checkpoints": Trial("1", given="--save-interval 1 --steps 3", shows_in="files"),
     "--tensorboard": Trial("out/board", shows_in="files"),
+    "--report-to": Trial("mlflow", shows_in="tracked"),
     "--resume": Trial(before="", shows_in="passes"),
 }
 # These can only be refused in one process on a CPU. The tests of ranks and of CUDA show their effects.
@@ -257,6 +259,7 @@ class Outcome(NamedTuple):
     passes: object = None  # the shape and precision of each batch, each time that it goes through a layer
     kept: object = None  # how often the weights were set aside as the best so far
     log: object = None  # its words, less any figures
+    tracked: object = None  # how many figures went to MLflow
 
 
 def spelt(line):
@@ -273,7 +276,7 @@ def observe(words, before=None, edits=""):
         run(before)
     if edits:
         Path(edits).write_text("notes")
-    passes, kept, log = [], [], logging.StreamHandler(io.StringIO())
+    passes, kept, tracked, log = [], [], [], logging.StreamHandler(io.StringIO())
 
     def watch(layer, inputs):
         if isinstance(layer, torch.nn.LayerNorm | torch.nn.Embedding):
@@ -289,6 +292,8 @@ def observe(words, before=None, edits=""):
 
     with pytest.MonkeyPatch.context() as patch, torch.nn.modules.module.register_module_forward_pre_hook(watch):
         patch.setattr(onnxruntime.InferenceSession, "run", run_graph)
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('mlflow.db').resolve()}")
+        patch.setattr(MLflowTracker, "log", lambda _, figures, step: tracked.extend(figures))
         patch.setattr(Engine, "remember_best", remember_best)
         patch.setattr(logging.getLogger("flagprompt"), "handlers", [log])
         error, printed = run(words)
@@ -300,7 +305,8 @@ def observe(words, before=None, edits=""):
         predictor = load_run("out/run", ScoringOptions(precision="fp32"))
         written += predictor.predict([dict.fromkeys(predictor.task.fields, "the film was very very good and the cat")])
     names = sorted(re.sub(r"[0-9a-f]{12,}|tfevents.*", "", str(path)) for path in files)
-    return Outcome(None, (printed, written), names, passes, len(kept), re.findall(r"[a-z]+", log.stream.getvalue()))
+    logged = re.findall(r"[a-z]+", log.stream.getvalue())
+    return Outcome(None, (printed, written), names, passes, len(kept), logged, len(tracked))
 
 
 def run(words):
