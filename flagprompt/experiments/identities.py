@@ -1,13 +1,15 @@
-"""The parts of a cell's cache key beside its rows and options. None stands for what can't be known."""
+"""Cache keys: hashes of all that decides a result. In their parts, None stands for what can't be known."""
 
 import inspect
 import platform
+import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,21 +19,35 @@ from flagprompt.methods.auto import candidates
 from flagprompt.models import Hardware
 from flagprompt.models.checksums import fingerprint
 from flagprompt.options import ScoringOptions
+from flagprompt.tasks import Example
 from flagprompt.training.settings import digest
 from flagprompt.utils.hub import fetch
 from flagprompt.utils.identity import identity
 from flagprompt.utils.launch import current_launch
 
 _LIBRARIES = "deepspeed numpy peft py3langid scikit-learn scipy sentencepiece tokenizers torch transformers"
+_REPORTING = ("experiments/reports.py", "experiments/summary.py", "experiments/markup.py", "*/plots.py", "cli/*.py")
+
+
+class Key(NamedTuple):
+    """A cache key in two parts, so that a shard knows another's cells even if their machines differ."""
+
+    work: str  # a hash of the code, models, rows and options
+    machine: str  # a hash of the hardware, or a random one if anything can't be known, so that nothing is reused
+
+    @classmethod
+    def of(cls, work: Any, hardware: Any, is_certain: bool = True) -> "Key":
+        return cls(digest(work), digest(hardware)[:8] if is_certain else secrets.token_hex(4))
+
+    def __str__(self) -> str:
+        return self.work + self.machine
 
 
 @cache
 def own_code() -> str:
     """A hash of this package's code, less its commands and reports, and of Python's and the libraries' versions."""
     root = Path(__file__).parents[1]
-    files = sorted(
-        path for path in root.rglob("*.py") if path.parent.name != "cli" and path.stem not in ("reports", "plots")
-    )
+    files = sorted(path for path in root.rglob("*.py") if not any(map(path.match, _REPORTING)))
     return digest([platform.python_version(), [*map(_version, _LIBRARIES.split())], [*map(fingerprint, files)]])
 
 
@@ -42,6 +58,10 @@ def method_hash(method: Method) -> str | None:
     with suppress(OSError, TypeError):  # code typed into a prompt has no file
         source = sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()
     return (known := identity(method, may_read=False)) and digest([known, source])
+
+
+def rows_hash(rows: Sequence[Example] | None) -> str:
+    return digest([(dict(row.fields), row.label, row.choices, row.group) for row in rows or []])
 
 
 def weights_of(name: str) -> str | None:

@@ -7,7 +7,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.experiments.reports import Result, grouped
+from flagprompt.experiments.cells import Result
+from flagprompt.experiments.summary import grouped
 from flagprompt.utils.plots import drawing
 from flagprompt.utils.reporting import log
 

@@ -1,30 +1,26 @@
-"""Runs an experiment's cells, one after the other. Each result is stored as it comes, so a rerun goes on from there."""
+"""Runs an experiment's cells, or a shard of them. Each result is stored as it comes, so a rerun goes on from there."""
 
-import re
-import time
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cache
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.errors import FlagpromptError, listing
+from flagprompt.experiments.cells import Result
 from flagprompt.experiments.definition import load_experiment
+from flagprompt.experiments.fitting import CellRunner
 from flagprompt.experiments.folder import ExperimentFolder
-from flagprompt.experiments.grid import Cell, Grid
-from flagprompt.experiments.identities import weights_of
-from flagprompt.experiments.plots import plots
-from flagprompt.experiments.reports import Result, tables
-from flagprompt.methods import Method, fit
+from flagprompt.experiments.grid import Grid
+from flagprompt.experiments.ledger import Ledger
+from flagprompt.methods import Method
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
-from flagprompt.predictors.runs.manifest import MANIFEST
-from flagprompt.utils.launch import current_launch, joining
+from flagprompt.training.stopping import Stopped
+from flagprompt.utils.launch import joining
 from flagprompt.utils.memory import release
 from flagprompt.utils.reporting import log
-from flagprompt.utils.storage import discard, locked
-
-_CHECKPOINT_OPTIONS = {"save_interval", "keep_checkpoints"}
+from flagprompt.utils.storage import locked
 
 
 @joining()
@@ -33,6 +29,7 @@ def run_experiment(
     out: str | Path,
     *,
     methods: Mapping[str, Method] | None = None,
+    shard: tuple[int, int] | None = None,
     dry_run: bool = False,
     keep_weights: bool = False,
     overwrite: bool = False,
@@ -40,15 +37,19 @@ def run_experiment(
     """Fit and evaluate each cell of a grid, unless `out` already holds its result.
 
     Args:
-        source: An experiment file, or a mapping of what one would hold.
+        source: An experiment file, or a mapping of what one would hold. In a mapping, a task may be a `Task`.
         out: The folder for the results and the reports.
-        methods: Functions of your own, from a `Job` to a predictor, by the names that the experiment gives them.
+        methods: Functions of your own, from a `Job` to a predictor, by the names that the experiment gives them. A
+            function's other parameters are set by the `options` and `candidates` of its entry in the experiment.
+        shard: `(I, N)` runs only every Nth cell, from the Ith on, where I is from 1 to N. Shards may run at the same
+            time. The reports in `out` cover them all.
         dry_run: Check everything, and only list the cells.
         keep_weights: Keep each cell's run folder. A finished cell that has none runs again.
         overwrite: Replace files in `out` that have a report's name, but that this experiment didn't write.
 
     Returns:
-        For each cell, its names, `status`, `metrics` and `error`, as in results.json.
+        For each cell, or each of this shard's, its names, `status`, `metrics` and the rest of its entry in
+        results.json.
 
     Raises:
         FlagpromptError: A file or a setting is at fault, or something in `out` would be lost. A failed cell raises
@@ -62,100 +63,52 @@ def run_experiment(
         >>> [(result["shots"], result["status"]) for result in results]
         [(2, 'done'), (4, 'done')]
     """
-    experiment, base = load_experiment(source)
+    share = _share_of(shard)
+    experiment, base = load_experiment(source, methods)
     grid = Grid(experiment, base, methods or {})
+    if shard is not None and grid.unknown_methods:
+        raise FlagpromptError(
+            f"the method {listing(grid.unknown_methods)} holds something that can't be compared, so one shard can't "
+            "tell whether another's results are of the same code; run it with no shards"
+        )
     inputs = {*grid.inputs, *([] if isinstance(source, Mapping) else [Path(source)])}
     folder = ExperimentFolder(Path(out), overwrite, list(inputs))
-
-    def stored_results() -> list[Result]:
-        results = _stored_results(grid.cells, folder, keep_weights)
-        folder.check(results)
-        return results
-
+    ledger = Ledger(grid.cells, share, folder, keep_weights)
     if dry_run:
-        return stored_results()
+        return ledger.read()
     ranks = Ranks.join(ScoringOptions.picked(experiment.options))
-    results = ranks.on_main(stored_results)
-    with ranks.main_holds(lambda: locked(folder.path)):
-        ranks.on_main(folder.open)
+    if len(set(map(str, ranks.gather(shard)))) > 1:
+        raise FlagpromptError("the ranks of one job were given different shards; start each shard as a job of its own")
+    results = ranks.on_main(ledger.read)
+    with ranks.main_holds(lambda: locked(folder.path) if shard is None else nullcontext()):
+        ranks.on_main(ledger.open)
         try:
-            for number, cell in enumerate(grid.cells):
-                if results[number]["status"] != "done":
-                    log.info("cell %d of %d: %s", number + 1, len(results), _title(cell))
-                    agreed = replace(cell, key=results[number]["key"])  # the ranks' own keys may differ
-                    results[number] = _run(agreed, folder, ranks, keep_weights, experiment.tensorboard)
-        finally:  # so that no report from before is left standing
+            for place, (number, cell) in enumerate(list(enumerate(grid.cells))[share]):
+                if results[place]["status"] == "done":
+                    continue
+                key = results[place]["key"]
+                # Another shard may hold the same cell under another name, or a requeued job's earlier self may.
+                with ranks.main_holds(partial(folder.lock, key)):
+                    results[place] = ranks.on_main(partial(ledger.stored, cell))
+                    if results[place]["status"] != "done":
+                        log.info("cell %d of %d: %s", number + 1, len(grid.cells), cell.title)
+                        runner = CellRunner(cell, key, folder, ranks, keep_weights, experiment.tensorboard)
+                        results[place] = runner.run()
+                ranks.on_main(partial(ledger.enter, number, results[place]))
+        except Stopped:
+            log.info("the experiment is stopped; the same command goes on with it, and needs no --resume")
+            raise
+        finally:
+            release()
             if ranks.is_main:
-                folder.write_reports(tables(results) | plots(results))
+                ledger.write_reports(with_plots=True)
     return results
 
 
-def _stored_results(cells: list[Cell], folder: ExperimentFolder, needs_weights: bool) -> list[Result]:
-    """Each cell's stored result, or a note that it is still to run."""
-    weights_now, results = cache(weights_of), []
-    for cell in cells:
-        stored = folder.stored(cell.key) or {}
-        others = stored.pop("other_models", {})
-        is_valid = (
-            stored.get("key") == cell.key
-            and all(weights is not None and weights == weights_now(name) for name, weights in others.items())
-            and (not needs_weights or (folder.run(cell.key) / MANIFEST).exists())
-        )
-        results.append(stored | cell.names if is_valid else _result(cell, status="to run"))
-    return results
-
-
-def _run(cell: Cell, folder: ExperimentFolder, ranks: Ranks, keep_weights: bool, tensorboard: bool) -> Result:
-    """Fit and evaluate one cell, and store its result. A failure is returned as a result, and is not stored."""
-    run, splits, start = folder.run(cell.key), cell.splits, time.perf_counter()
-    keep_weights = keep_weights or ranks.on_main((run / MANIFEST).exists)  # as an earlier call was told to
-    more: dict[str, Any] = {}
-    if keep_weights or current_launch() is not None or cell.options.keys() & _CHECKPOINT_OPTIONS:
-        more = {"save_dir": run, "resume": "resume" in cell.uses.takes, "overwrite": True}
-    if tensorboard and "tensorboard" in cell.uses.takes:
-        more["tensorboard"] = folder.path / "tensorboard" / re.sub(r"[^\w.+-]+", "-", f"{_title(cell)} {cell.key[:6]}")
-    if cell.method == "zero-shot" and not cell.uses.train:
-        more["seed"] = None  # the seed has chosen the files, and zero-shot would refuse it
-    try:
-        given: dict[str, Any] = cell.groups(**more) | {"dev": splits.dev, "unlabeled": splits.unlabeled}
-        predictor = fit(splits.task, splits.train, method=cell.method, model=cell.model, **given)
-        others = {part.model.source.name for part in predictor.parts}.difference(cell.keyed_models)
-        labelled = [row for row in splits.train if row.label is not None]
-        result = _result(
-            cell,
-            status="done",
-            metrics=predictor.evaluate(splits.evaluation).metrics,
-            training_metrics=predictor.evaluate(labelled).metrics if labelled else {},
-            seconds=round(time.perf_counter() - start, 1),
-        )
-    except Exception as error:  # one cell's fault, even in a user's own method, must not cost the others
-        if current_launch() is not None and not isinstance(error, FlagpromptError):
-            raise  # the other ranks may be waiting in mid-pass
-        cause = str(error) if isinstance(error, FlagpromptError) else f"{type(error).__name__}: {first_line(error)}"
-        log.warning("%s failed: %s", _title(cell), cause)
-        return _result(cell, status="failed", error=cause)
-    else:
-        del predictor
-        ranks.on_main(lambda: _store(result, others, folder, keep_weights))
-        return result
-    finally:
-        release()
-
-
-def _store(result: Result, other_models: set[str], folder: ExperimentFolder, keep_weights: bool) -> None:
-    folder.store(result["key"], result | {"other_models": {name: weights_of(name) for name in other_models}})
-    if not keep_weights:
-        discard(folder.run(result["key"]))
-
-
-def _result(cell: Cell, **outcome: Any) -> Result:
-    """A cell's row of the reports, with the `outcome` so far."""
-    sizes = {"training_rows": len(cell.splits.train), "evaluation_rows": len(cell.splits.evaluation)}
-    empty: Result = {"metrics": {}, "training_metrics": {}, "seconds": None, "error": None}
-    return cell.names | sizes | empty | {"majority": cell.splits.majority, "key": cell.key} | outcome
-
-
-def _title(cell: Cell) -> str:
-    names = cell.names
-    numbered = [f"{name} {names[name]}" for name in ("pattern", "shots", "seed") if names[name] is not None]
-    return ", ".join([names["task"], names["model"], names["method"], *numbered])
+def _share_of(shard: tuple[int, int] | None) -> slice:
+    match shard:
+        case None:
+            return slice(None)
+        case (int(index), int(count)) if 1 <= index <= count:
+            return slice(index - 1, None, count)
+    raise FlagpromptError(f"a shard is two whole numbers I and N, with I from 1 to N; got {shard!r}")

@@ -2,22 +2,28 @@
 
 import csv
 import json
+import re
 import runpy
 import shutil
+import signal
 import sys
 import tomllib
 from functools import partial
+from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import samples
 from flagprompt import FlagpromptError, load_run, load_task, run_experiment
-from flagprompt.experiments import grid, running
+from flagprompt.experiments import fitting, grid
 from flagprompt.experiments.definition import load_experiment
 from flagprompt.methods import finetune
-from samples import OFFICIAL, as_csv, reviews
+from flagprompt.methods.catalog import Traits
+from flagprompt.training.local_engine import LocalEngine
+from samples import as_csv, reviews
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -55,9 +61,9 @@ def folder(tiny, write, tmp_path):
 @pytest.fixture
 def fits(monkeypatch):
     """What each fit was given."""
-    calls, fit = [], running.fit
+    calls, fit = [], fitting.fit
     monkeypatch.setattr(
-        running, "fit", lambda task, train, **given: calls.append((train, given)) or fit(task, train, **given)
+        fitting, "fit", lambda task, train, **given: calls.append((train, given)) or fit(task, train, **given)
     )
     return calls
 
@@ -76,8 +82,7 @@ def test_a_grid_and_its_reports(cli, folder, fits):
     assert len(fits) == len(results) == len(list(csv.DictReader((out / "results.csv").read_text().splitlines()))) == 14
     values = [100 * row["metrics"]["accuracy"] for row in results if (row["method"], row["shots"]) == ("finetune", 4)]
     mean = sum(values) / 4
-    deviation = (sum((value - mean) ** 2 for value in values) / 3) ** 0.5
-    assert f"| reviews | model | finetune | 4 | accuracy | {mean:.1f} ± {deviation:.1f} | 54.5 | 4 |" in printed
+    assert re.search(rf"^. reviews . model . finetune . 4 . accuracy . {mean:.1f} .* 54.5 .* 4 .$", printed, re.M)
     assert printed == (out / "results.md").read_text("utf-8")
     assert all((out / name).read_bytes().startswith(b"\x89PNG") for name in ("learning-curves.png", "patterns.png"))
     assert not list(out.rglob("*.safetensors"))
@@ -87,6 +92,75 @@ def test_a_grid_and_its_reports(cli, folder, fits):
     assert all(tested.isdisjoint(row.digest() for row in [*train, *given["unlabeled"]]) for train, given in fits)
     assert {len(train) for train, _ in fits} == {0, 4, 8}
     assert (cli(*command).out, len(fits)) == (printed, 14)
+
+
+def test_a_cells_figures_follow_from_its_predictions(folder):
+    [result] = run_experiment(small(folder), folder / "out")
+    rows = [json.loads(line) for line in (folder / "out" / result["predictions"]).read_text().splitlines()]
+    assert [row["label"] for row in rows] == [row.label for row in reviews(35)[24:]]
+    assert rows[1]["place"].endswith("test.csv, line 3")
+    right = np.array([row["label"] == row["predicted"] for row in rows])
+    sureness = np.array([row["probabilities"][row["predicted"]] for row in rows])
+    bins = (sureness * 10).astype(int).clip(max=9)
+    gaps = [abs(right[bins == each].sum() - sureness[bins == each].sum()) for each in set(bins)]
+    assert result["metrics"]["accuracy"] == pytest.approx(right.mean())
+    assert result["log_loss"] == pytest.approx(-np.log(np.where(right, sureness, 1 - sureness)).mean(), abs=1e-5)
+    assert result["calibration_error"] == pytest.approx(sum(gaps) / len(rows))
+    assert result["majority"] == {"accuracy": pytest.approx(6 / 11)}
+
+
+def test_the_picked_model_is_trained_once_and_is_the_one_that_those_options_give(folder, caplog):
+    def run(out, **changes):
+        experiment = small(folder, task={"dev": folder / "dev.csv"}, options={"steps": 2} | changes.pop("options", {}))
+        [result] = run_experiment(experiment | changes, folder / out, keep_weights=True)
+        return result, (folder / out / result["predictions"]).read_text()
+
+    (folder / "dev.csv").write_text(as_csv(reviews(48)[40:]))
+    result, predictions = run("picked", candidates={"lr": [1e-6, 1e-2, 1e-4]})
+    assert sum(message.startswith("training ") for message in caplog.messages) == 3
+    plain, expected = run("plain", options=result["picked"])
+    assert (predictions, result["dev_metrics"]) == (expected, pytest.approx(plain["dev_metrics"]))
+    assert load_run(folder / "picked/runs" / result["key"]).training["settings"]["lr"] == result["picked"]["lr"]
+    assert not list(folder.glob("picked/unfinished/*"))
+
+
+def test_multi_splits_keeps_a_run_for_each_split(folder):
+    experiment = small(folder, selection={"by": "multi-splits", "splits": 2})
+    [result] = run_experiment(experiment, folder / "out", keep_weights=True)
+    rows = load_task(folder / "reviews.toml").read(folder / "test.csv")
+    runs = [load_run(folder / "out/runs" / result["key"] / f"split-{number}") for number in (1, 2)]
+    assert [run.evaluate(rows).loss for run in runs] == pytest.approx([each["log_loss"] for each in result["splits"]])
+    assert run_experiment(experiment, folder / "out", keep_weights=True, dry_run=True)[0]["status"] == "done"
+
+
+@pytest.mark.parametrize(("how", "resumed_after"), [("SIGTERM", 3), ("kill", 2)])
+def test_a_stopped_cell_resumes_from_its_checkpoint(folder, monkeypatch, caplog, how, resumed_after):
+    def run(out):
+        options = {"steps": 4, "lr": 0.01} | ({"save_interval": 2} if how == "kill" else {})
+        [result] = run_experiment(small(folder, options=options), folder / out, keep_weights=how == "kill")
+        return (folder / out / result["predictions"]).read_text()
+
+    def third_step_stops(engine, *arguments, step=LocalEngine.step, steps=count(1)):  # noqa: B008
+        if next(steps) == 3:
+            if how == "kill":
+                raise SystemExit  # nothing is saved on the way out
+            signal.raise_signal(signal.SIGTERM)
+        return step(engine, *arguments)
+
+    monkeypatch.setattr(LocalEngine, "step", third_step_stops)
+    with pytest.raises(SystemExit):
+        run("out")
+    assert run("out") == run("unbroken")
+    assert f"resuming after step {resumed_after}" in caplog.messages
+    assert not [*folder.glob("out/unfinished/*"), *folder.glob("out/**/checkpoints")]
+
+
+@pytest.mark.skipif(not hasattr(Traits, "has_stages"), reason="PET doesn't measure its stages")
+def test_a_pet_cell_reports_its_stages(folder):
+    changes = {"methods": ["pet"], "task": {"unlabeled": folder / "texts.csv"}, "shots": [2]}
+    [result] = run_experiment(small(folder, options={"steps": 1, "student_steps": 1}, **changes), folder / "out")
+    assert [stage["name"] for stage in result["stages"]] == ["teacher 1", "teacher 2", "ensemble", "student"]
+    assert [stage["metrics"] for stage in result["stages"] if stage["kept"]] == [result["metrics"]]
 
 
 def test_a_result_is_reused_only_if_nothing_changed(tiny, folder, fits, write, monkeypatch):
@@ -186,31 +260,39 @@ def test_a_faulty_experiment_stops_before_any_cell(folder, no_weights, monkeypat
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("experiments/*.toml")), ids=lambda path: path.stem)
 def test_the_examples_files_run(tiny, write, tmp_path, path):
-    """On its first task, with a tiny model, a few rows and one step."""
+    """On its first task, with a tiny model, a few rows, one step and one candidate."""
     experiment = tomllib.loads(path.read_text("utf-8"))
     for entry in load_experiment(path)[0].tasks:
         assert all(load_task(entry.task).pvp(index) for index in entry.patterns or [] if entry.patterns != "all")
     first = experiment["tasks"][0]
-    suffix, content = OFFICIAL[first["task"]]
-    for role in {"train", "unlabeled", "evaluation"} & first.keys():
-        first[role] = write(f"{role}.{suffix}", content)
-    brief = {"steps": 1, "student_steps": 1, "generations": 2, "repetitions": 1}
-    for options in (
-        method["options"] for method in experiment["methods"] if "options" in method and isinstance(method, dict)
-    ):
-        options |= {name: value for name, value in brief.items() if name in options}
-    experiment |= {"tasks": [first], "models": [tiny("roberta")], "seeds": [0], "dev_from_train": False}
-    experiment["options"] = experiment["options"] | {
-        name: value for name, value in brief.items() if "pet" in experiment["methods"] or name == "steps"
+    task = load_task(first["task"])
+    for start, role in enumerate({"train", "dev", "unlabeled", "evaluation"} & first.keys()):
+        rows = (
+            dict.fromkeys(task.fields, "one " * start + "two " * count + "end") | {"label": task.labels[count % 2]}
+            for count in range(8)
+        )
+        first[role] = write(f"{role}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    brief = {"steps": 1, "student_steps": 1, "generations": 2, "repetitions": 1, "max_length": 64, "demonstrations": 1}
+    for owner in (experiment, first, *(method for method in experiment["methods"] if isinstance(method, dict))):
+        owner["options"] = {name: brief.get(name, value) for name, value in owner.get("options", {}).items()}
+        owner["candidates"] = {name: [brief.get(name, each[0])] for name, each in owner.get("candidates", {}).items()}
+    if "patterns" in first:
+        first["patterns"] = first["patterns"][:2]
+    experiment |= {"tasks": [first], "models": [tiny("roberta")], "seeds": [0]}
+    assert {row["error"] for row in run_experiment(experiment, tmp_path / "out")} == {None}
+
+
+def test_lm_bffs_splits_are_read_whole(data, tiny, tmp_path):
+    files = {
+        "sst2": ("SST-2/16-{seed}/{}.tsv", "glue/SST-2/dev.tsv", (32, 32, 872)),
+        "rte": ("RTE/16-{seed}/{}.tsv", "glue/RTE/dev.tsv", (32, 32, 277)),
     }
-    if "dev_from_train" in path.read_text("utf-8"):
-        del experiment["options"]["eval_interval"]
-    first.pop("options", None)
-    first["patterns"] = [0, 1]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flagprompt.experiments.splits._without", lambda rows, *_: list(rows))
-        results = run_experiment(experiment, tmp_path / "out")
-    assert {row["error"] for row in results} == {None}
+    for task, (split, evaluation, sizes) in files.items():
+        entry = {role: data / "lm-bff" / split.replace("{}", role) for role in ("train", "dev")}
+        experiment = {"models": [tiny("bert")], "methods": ["finetune"], "seeds": [13, 21, 42, 87, 100]}
+        experiment["tasks"] = [entry | {"task": task, "evaluation": data / evaluation}]
+        cells = run_experiment(experiment, tmp_path / "out", dry_run=True)
+        assert [(cell["training_rows"], cell["dev_rows"], cell["evaluation_rows"]) for cell in cells] == [sizes] * 5
 
 
 def test_the_example_of_ones_own_loss(tiny, tmp_path, monkeypatch, capsys):

@@ -6,16 +6,16 @@ import shutil
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
+from stub_grids import grid, texts
 
 import samples
 from flagprompt import Example, FlagpromptError, run_experiment
-from flagprompt.experiments import identities, running
+from flagprompt.experiments import identities
 from flagprompt.experiments.reports import markdown
 from samples import as_csv, reviews
 
@@ -26,55 +26,7 @@ DEMONSTRATIONS = """demonstrations = [
 """
 
 
-@pytest.fixture(autouse=True)
-def here(tiny, write, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(tiny("bert"), "model")
-    write("task.toml", samples.TASK)
-    write("train.csv", as_csv(ROWS[:16]))
-    write("test.csv", as_csv(ROWS[16:]))
-    write("texts.csv", as_csv(reviews(32)[24:]))
-
-
-@pytest.fixture
-def fits(monkeypatch):
-    """What each cell's fit was given. Nothing is trained, and a cell's accuracy is its number in percent."""
-    calls = []
-
-    def fit(task, train, **given):
-        calls.append(SimpleNamespace(task=task, train=train, **given))
-        evaluation = SimpleNamespace(metrics=dict.fromkeys(task.metric_names, len(calls) / 100))
-        return SimpleNamespace(parts=[], evaluate=lambda rows: evaluation)
-
-    monkeypatch.setattr(running, "fit", fit)
-    return calls
-
-
-@pytest.fixture
-def no_plots(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-
-
-@pytest.fixture
-def run(fits, no_plots):
-    """Runs a grid, and gives the fits that it made."""
-
-    def run_grid(own=None, **changes):
-        before = len(fits)
-        results = run_experiment(grid(**changes), "out", methods=own)
-        assert {result["error"] for result in results} == {None}
-        return fits[before:]
-
-    return run_grid
-
-
-def grid(task=(), **changes):
-    task = {"task": "task.toml", "train": "train.csv", "evaluation": "test.csv", **dict(task)}
-    return {"tasks": [task], "models": ["model"], "methods": ["finetune"]} | changes
-
-
-def texts(rows):
-    return {" ".join(row.fields["text"].lower().split()) for row in rows or []}
+pytestmark = pytest.mark.usefixtures("here")
 
 
 def shouted(rows):
@@ -104,6 +56,18 @@ def test_dev_rows_are_never_training_rows(run, write):
     write("train.csv", as_csv([*ROWS[:8], *shouted(ROWS[:8])]))
     for fit in run(shots=[2], dev_from_train=True, seeds=[0, 1, 2, 3]):
         assert (len(fit.dev), texts(fit.dev) & texts(fit.train)) == (4, set())
+
+
+def test_a_dev_file_that_repeats_the_evaluation_file_is_refused(run, write):
+    def respelt(rows):
+        return [Example({"text": f"``{row.fields['text']} !"}, row.label) for row in shouted(rows)]
+
+    for rows in (respelt(ROWS[16:]), ROWS[12:], [*ROWS[16:], Example({"text": "no label"}, "")]):
+        write("dev.csv", as_csv(rows))
+        with pytest.raises(FlagpromptError, match="nothing may be learnt or picked"):
+            run(task={"dev": "dev.csv"}, candidates={"lr": [0.1, 0.2]})
+    write("dev.csv", as_csv([*ROWS[12:16], *respelt(ROWS[16:18])]))
+    assert texts(run(task={"dev": "dev.csv"})[0].dev) == texts(ROWS[12:16])
 
 
 def test_a_task_files_own_demonstrations_are_not_evaluated_on(run, write):
@@ -262,7 +226,7 @@ def test_settings_reach_the_methods_that_use_them(run):
 
 
 @pytest.mark.parametrize(
-    "name", ["results.csv", "results.md", "results.json", "patterns.png", "runs/a", "cells/a.json"]
+    "name", ["results.csv", "results.tex", "results.md", "results.json", "patterns.png", "runs/a", "cells/a.json"]
 )
 def test_a_users_files_are_replaced_only_on_overwrite(fits, no_plots, cli, write, name):
     write("grid.toml", 'models = ["model"]\nmethods = ["finetune"]\n[[tasks]]\ntask = "task.toml"\n')
@@ -299,6 +263,7 @@ def test_edited_reports_and_another_experiments_are_kept(run):
 def test_a_folder_with_no_record_goes_on_and_loses_nothing(run, write):
     names = {"task": "task", "model": "model", "method": "finetune", "pattern": "0", "shots": None, "seed": 0}
     cell = names | {"key": "0123456789abcdef", "status": "done", "metrics": {"accuracy": 0.9}, "training_metrics": {}}
+    cell |= {"majority": {"accuracy": 0.5}, "error": None}
     Path("out/cells").mkdir(parents=True)
     write("out/cells/0123456789abcdef.json", json.dumps(cell))
     write("out/results.json", json.dumps([cell]))
@@ -306,6 +271,15 @@ def test_a_folder_with_no_record_goes_on_and_loses_nothing(run, write):
     before = set(files().values())
     assert [len(run()), len(run())] == [1, 0]
     assert before <= set(files().values())
+    assert "| task | model | finetune | all | accuracy | 90.0 | 50.0 | 1 |" in markdown([cell])
+
+
+def test_a_users_latex_in_a_folder_with_no_record_is_not_replaced(run, write):
+    Path("out").mkdir()
+    write("out/results.json", json.dumps([{"task": "task", "key": "0", "status": "done", "training_metrics": {}}]))
+    write("out/results.tex", "my own table")
+    with pytest.raises(FlagpromptError, match=r"results\.tex is already there"):
+        run()
 
 
 NAMES = ["a*b*c", "__x__ _y_", "$5 or $6", "`z`", "[a](b) ![c](d)", "<b>x</b> &amp;", "~~s~~", r"a\|b\\", "# 1. x"]
@@ -327,7 +301,7 @@ def test_names_in_the_table_are_text(name):
     inline = [token for token in MarkdownIt("js-default", {"html": True}).parse(report) if token.type == "inline"]
     assert {child.type for token in inline for child in token.children} == {"text"}
     shown = ["".join(child.content for child in token.children) for token in inline]
-    assert (shown[8:11], shown[-1].count(name)) == ([name] * 3, 3)
+    assert (shown[7:10], shown[-1].count(name)) == ([name] * 3, 3)
     # What GitHub's own extensions would take for an address or a formula
     assert not any(mark in report for mark in ("://", "www.", "e@", "e.com", " $"))
 
