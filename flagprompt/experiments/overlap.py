@@ -66,7 +66,7 @@ def _reported(rows: Sequence[Example], kept: list[Example], path: Path | None, u
     if rows and not kept:
         raise FlagpromptError(f"{path} has only rows that are {use}, and nothing may be learnt or picked on those")
     if len(kept) < len(rows):
-        log.warning("%s: left out %s, as they are %s", path, counted(len(rows) - len(kept), "row"), use)
+        log.warning("%s: rows that are %s are left out: %d of %d", path, use, len(rows) - len(kept), len(rows))
     return kept
 
 

@@ -158,7 +158,9 @@ def test_a_stopped_cell_resumes_from_its_checkpoint(folder, monkeypatch, caplog,
 @pytest.mark.skipif(not hasattr(Traits, "has_stages"), reason="PET doesn't measure its stages")
 def test_a_pet_cell_reports_its_stages(folder):
     changes = {"methods": ["pet"], "task": {"unlabeled": folder / "texts.csv"}, "shots": [2]}
-    [result] = run_experiment(small(folder, options={"steps": 1, "student_steps": 1}, **changes), folder / "out")
+    experiment = small(folder, options={"steps": 1, "student_steps": 1}, **changes)
+    [result] = run_experiment(experiment, folder / "out")
+    assert run_experiment(experiment, folder / "out", dry_run=True) == [result]
     assert [stage["name"] for stage in result["stages"]] == ["teacher 1", "teacher 2", "ensemble", "student"]
     assert [stage["metrics"] for stage in result["stages"] if stage["kept"]] == [result["metrics"]]
 
