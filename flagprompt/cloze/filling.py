@@ -129,7 +129,8 @@ class Template:
         gap = leading[len(leading.rstrip()) :]
         _strip_end(before[-1])
         if not leading:
-            return Filled(before, after, None)
+            # Byte-level BPE has most words as one token only with their space.
+            return Filled(before, after, " " if mask == 0 and form.follows_lm_bff and not is_choice else None)
         if tokenizer.keeps_line_breaks and gap.rstrip(" "):
             before[-1].append(Piece(gap.rstrip(" ")))
             return Filled(before, after, " " if gap.endswith(" ") else "")

@@ -1,9 +1,19 @@
+import json
 from functools import cache
 
 import pytest
 from hypothesis import given, strategies as st
 
-from flagprompt import Choice, ClozeModel, Example, FlagpromptError, collate_strategy
+from flagprompt import (
+    Choice,
+    ClozeModel,
+    Example,
+    FlagpromptError,
+    PromptOptions,
+    collate_strategy,
+    load_run,
+    zero_shot,
+)
 from flagprompt.cloze.truncation import share_out
 from samples import MULTI, SINGLE, choice_task, sentiment
 
@@ -26,7 +36,9 @@ def encode(adapter, task, max_length=None, **fields):
     ("name", "pattern", "last_before", "answer", "first_after"),
     [
         ("roberta", "{text} Answer: {mask}.", ":", ["ĠYes"], "."),
-        ("roberta", "{mask}, {text}", "<s>", ["Yes"], ","),
+        ("roberta", "{mask}, {text}", "<s>", ["ĠYes"], ","),
+        ("albert", "{mask}, {text}", "<s>", ["▁Yes"], ","),
+        ("bart", "{mask}, {text}", "<s>", ["Yes"], ","),
         ("roberta", "{text} ({mask})", "(", ["Yes"], ")"),
         ("roberta", "{text}\n{mask} so", "Ċ", ["Yes"], "Ġso"),
         ("roberta", "{text}{sep}{mask}.", "</s>", ["Yes"], "."),
@@ -46,6 +58,19 @@ def test_an_answer_is_tokenized_as_it_stands(tokenizer, name, pattern, last_befo
         *answer,
         first_after,
     ]
+
+
+def test_a_run_of_format_1_keeps_its_opening_label_word_without_a_space(tiny, tmp_path):
+    task, answers = sentiment("{mask}, {text}", {"a": "Yes", "b": "No"}), []
+    zero_shot(task, tiny("roberta"), PromptOptions(calibrate=False)).save(tmp_path / "run")
+    manifest = tmp_path / "run" / "flagprompt.json"
+    for stored_format in (2, 1):
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": stored_format}))
+        load_run(tmp_path / "run").save(tmp_path / "copy", overwrite=True)
+        for folder in ("run", "copy"):
+            strategy = load_run(tmp_path / folder).strategy
+            answers += strategy.tokenizer.tokens(strategy.encode([Example({"text": "so"})])[0].answers[0])
+    assert answers == ["ĠYes", "ĠYes", "Yes", "Yes"]
 
 
 def test_the_answers_choose_the_strategy(tokenizer):

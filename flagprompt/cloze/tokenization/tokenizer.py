@@ -56,12 +56,23 @@ class InputForm:
     soft_tokens: int = 0  # the length of a soft prompt that opens every input. Its ids count down from -1
     keeps_frame: bool = False  # a text gets exactly the tokenizer's own special tokens
     lower_case: bool = False
-    # For runs of format 1: `keeps_frame` is ignored, a reasoning block stays open, and decoders start as they did then.
+    # For runs of format 1: `keeps_frame` is ignored, a reasoning block stays open, decoders start as they did then, and
+    # `follows_lm_bff` is off.
     legacy_frame: bool = False
 
     @property
     def has_own_frame(self) -> bool:
         return self.keeps_frame and not self.legacy_frame
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the blank stands as one mask for each of the answer's tokens."""
+        return self.has_segments and "MASK" in self.feeds
+
+    @property
+    def follows_lm_bff(self) -> bool:
+        """Whether a label word has a leading space even where it opens the input, as in Gao et al. (2021)."""
+        return self.is_masked and not self.legacy_frame
 
     @property
     def predicts_first_word(self) -> bool:
