@@ -23,7 +23,7 @@ _NEEDS = {
     "dev": "a method that reads the train file or has candidates, and a selection other than multi-splits",
     "unlabeled": "a method that learns or calibrates on it",
     "most_unlabeled_rows": "an unlabeled file, and a method that reads it",
-    "dev_from_train": "shots, no dev file or multi-splits, and a method that trains weights or has candidates",
+    "dev_from_train": "shots, a task with no dev file, and something to pick on dev rows outside multi-splits",
     "tensorboard": "a method that trains weights",
     "balance": "a single-label task, and a method that weighs its labels",
     **dict.fromkeys(ABOUT_DEV, "dev rows, and a method that trains weights"),

@@ -280,7 +280,7 @@ def test_the_examples_files_run(tiny, write, tmp_path, path):
         owner["candidates"] = {name: [brief.get(name, each[0])] for name, each in owner.get("candidates", {}).items()}
     if "patterns" in first:
         first["patterns"] = first["patterns"][:2]
-    experiment |= {"tasks": [first], "models": [tiny("roberta")], "seeds": [0]}
+    experiment |= {"tasks": [first], "models": [tiny("roberta")], "seeds": [0], "dev_from_train": False}
     assert {row["error"] for row in run_experiment(experiment, tmp_path / "out")} == {None}
 
 
