@@ -276,7 +276,7 @@ def test_the_examples_files_run(tiny, write, tmp_path, path):
         first[role] = write(f"{role}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     brief = {"steps": 1, "student_steps": 1, "generations": 2, "repetitions": 1, "max_length": 64, "demonstrations": 1}
     for owner in (experiment, first, *(method for method in experiment["methods"] if isinstance(method, dict))):
-        owner["options"] = {name: brief.get(name, value) for name, value in owner.get("options", {}).items()}
+        owner["options"] = {name: value and brief.get(name, value) for name, value in owner.get("options", {}).items()}
         owner["candidates"] = {name: [brief.get(name, each[0])] for name, each in owner.get("candidates", {}).items()}
     if "patterns" in first:
         first["patterns"] = first["patterns"][:2]
