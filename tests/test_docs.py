@@ -113,11 +113,11 @@ def test_the_row_that_the_docs_trace_has_these_tokens_and_probabilities():
 
 
 def test_task_files():
-    [task], [experiment] = (
+    [task], experiments = (
         map(tomllib.loads, blocks("toml", [ROOT / f"docs/{page}.md"])) for page in ("tasks", "experiments")
     )
     assert len(msgspec.convert({"name": "x", **task}, Task).pvps) == 1
-    assert len(load_experiment(experiment)[0].method_entries) == 4
+    assert [len(load_experiment(each)[0].method_entries) for each in experiments] == [4, 2]
 
 
 def test_links_lead_somewhere():

@@ -143,6 +143,7 @@ TRIALS = {
     "--rows": Trial("1"),
     "search --method": Trial("lm-bff"),
     "--dry-run": Trial(),
+    "--shard": Trial("2/2"),
     "--keep-weights": Trial(shows_in="files"),
     # Methods
     "--method": Trial("supervised", against="--method finetune", refusal="the method"),
