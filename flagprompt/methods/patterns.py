@@ -157,9 +157,9 @@ def infilling_inputs(
     rows = [replace(row, fields={**row.fields, first: text[:1].upper() + text[1:]}) for row, text in texts]
     records = collate_strategy(task, tokenizer, bare, max_length).encode(rows)
     answers, labels = records[0].answers, records[0].answer_labels
-    words = {label: answers[labels.index(index)] for index, label in enumerate(task.labels)}
+    words = [answers[labels.index(label)] for label in range(len(task.labels))]
     return [
-        [*record.before, opening, *words[row.label], closing, *record.after]
+        [*record.before, opening, *words[task.labels.index(row.label)], closing, *record.after]
         for row, record in zip(rows, records, strict=True)
     ]
 

@@ -116,7 +116,8 @@ class SoftVerbalizerModel(ClozeModel):
 
 def _saved_vectors(folder: Path) -> dict[str, Tensor]:
     """transformers loads only the tensors that its own class declares."""
-    wanted, found = {"label_vectors.weight": "weight", "label_vectors.bias": "bias"}, {}
+    wanted = {"label_vectors.weight": "weight", "label_vectors.bias": "bias"}
+    found: dict[str, Tensor] = {}
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             found |= {wanted[key]: file.get_tensor(key) for key in wanted.keys() & file.keys()}

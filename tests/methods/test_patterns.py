@@ -1,7 +1,5 @@
 """Pattern generation with T5."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -147,20 +145,18 @@ def test_of_many_rows_a_sample_is_encoded_once_for_each_place(tiny, monkeypatch)
     assert sum(passes) == 4 * 2
 
 
-def test_the_command_writes_a_task_file_that_a_grid_can_use(tiny, cli, write, tmp_path):
-    rows, other, out = (
-        write("rows.csv", as_csv(ROWS)),
-        write("other.csv", as_csv(reviews(16)[12:])),
-        tmp_path / "t.toml",
-    )
+def test_the_command_writes_a_task_file_among_whose_patterns_a_grid_picks(tiny, cli, write, tmp_path):
+    rows, out = write("rows.csv", as_csv(ROWS)), tmp_path / "found.toml"
     command = ["search", "--train", rows, "--model", tiny("bert"), "--out", out, "--generator", tiny("t5")]
     assert "add --patterns" in cli(*command, fails=True).err
     assert "leave out --method" in cli(*command, "--patterns", "--method", "petal", fails=True).err
     printed = cli(*command, "--patterns", "--count", 2).out
     assert printed.splitlines() == [f"{index}: {pvp.pattern}" for index, pvp in enumerate(load_task(out).pvps)]
-    grid = {"models": [tiny("bert")], "methods": ["zero-shot"], "patterns": "all"}
-    run_experiment(grid | {"tasks": [{"task": out, "evaluation": other}]}, tmp_path / "grid")
-    assert [cell["status"] for cell in json.loads((tmp_path / "grid/results.json").read_text())] == ["done"] * 2
+    dev, test = write("dev.csv", as_csv(reviews(16)[12:])), write("test.csv", as_csv(reviews(20)[16:]))
+    grid = {"models": [tiny("bert")], "methods": ["finetune"], "options": {"steps": 1}}
+    grid |= {"candidates": {"pattern": "all"}, "tasks": [{"task": out, "train": rows, "dev": dev, "evaluation": test}]}
+    [cell] = run_experiment(grid, tmp_path / "grid")
+    assert (cell["status"], cell["picked_by"], len(cell["candidates"])) == ("done", "dev", 2)
 
 
 @pytest.mark.parametrize(
