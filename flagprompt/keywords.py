@@ -29,7 +29,7 @@ class TrainingKeywords(TypedDict, total=False):
     micro_batch_size: int | None
     """Most rows in a forward pass; gradients accumulate to the batch. Default: set by lengths."""
     steps: int | None
-    """Optimizer steps. Default: 3 epochs, and at least 60 steps."""
+    """Optimizer steps. Default: set by the rows, and ending once they are fitted."""
     epochs: float | None
     """Passes over the training rows, in place of steps."""
     lr: float | None
@@ -192,7 +192,7 @@ class EstimatorParameters:
     micro_batch_size: int | None = None
     """Most rows in a forward pass; gradients accumulate to the batch. Default: set by lengths."""
     steps: int | None = None
-    """Optimizer steps. Default: 3 epochs, and at least 60 steps."""
+    """Optimizer steps. Default: set by the rows, and ending once they are fitted."""
     epochs: float | None = None
     """Passes over the training rows, in place of steps."""
     lr: float | None = None

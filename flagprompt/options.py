@@ -288,7 +288,9 @@ class TrainingOptions(ScoringOptions):
     micro_batch_size: int | None = option(
         None, "Most rows in a forward pass; gradients accumulate to the batch. Default: set by lengths.", least=1
     )
-    steps: int | None = option(None, "Optimizer steps. Default: 3 epochs, and at least 60 steps.", least=1)
+    steps: int | None = option(
+        None, "Optimizer steps. Default: set by the rows, and ending once they are fitted.", least=1
+    )
     epochs: float | None = option(None, "Passes over the training rows, in place of steps.", above=0)
     lr: float | None = option(None, "Peak learning rate. Default: set by the kind of model.", above=0)
     warmup: float | None = option(

@@ -17,6 +17,7 @@ from flagprompt.cloze.records import yes_scores
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
+from flagprompt.predictors.temperature import Temperature
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
 from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, labelled_rows, require_whole
@@ -58,6 +59,7 @@ class Predictor(ABC):
         task: The task, with its fields and labels.
         options: The device, precision and batch size to score with.
         doubt: The thresholds below which a prediction is flagged "not sure" or "fits none".
+        temperature: What softens a fine-tuned model's probabilities. Set it to None for the model's own.
         training: How it was trained, or None if it wasn't.
         trained_rows: Hashes of the training rows' texts, by which `evaluate` notices an overlap.
 
@@ -74,6 +76,7 @@ class Predictor(ABC):
     task: Task
     options: ScoringOptions = field(default_factory=ScoringOptions)
     doubt: DoubtOptions = field(default_factory=DoubtOptions)
+    temperature: Temperature | None = None
     training: TrainingRecord | None = field(default=None, repr=False)
     trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # each one's `folded_digest`
 
@@ -111,12 +114,14 @@ class Predictor(ABC):
         rows = cut = 0
         for example, scored in self.raw_scores(inputs, eager):
             rows, cut = rows + 1, cut + scored.cut
+            if self.temperature is not None:
+                scored = scored._replace(scores=self.temperature.soften(scored.scores, self.task.is_multi_label))
             yield example, self._flagged(example, decide(self.task, example, scored))
         if cut:
             log.warning("%d of %s had to be cut to fit", cut, counted(rows, "row"))
 
     def raw_scores(self, inputs: Iterable[Input], eager: bool = False) -> Iterator[tuple[Example, Scored]]:
-        """As `stream`, but with each row's label scores before the softmax in place of its prediction."""
+        """As `stream`, but with each row's label scores, before the temperature and the softmax, as its result."""
         inputs = as_rows(self.task, inputs)
         require_whole(inputs)
         examples = (as_example(self.task, item) for item in inputs)

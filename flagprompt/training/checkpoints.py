@@ -32,6 +32,7 @@ class Progress(msgspec.Struct, kw_only=True):
     step: int = 0
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
+    fitted_in_a_row: int = 0  # steps whose loss was below the schedule's `fitted_loss`
     recent_losses: list[float] = []  # since the last log line
     history: list[dict[str, Any]] = []
     best_step: int | None = None

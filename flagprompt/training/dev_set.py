@@ -17,6 +17,10 @@ class DevSet:
         self._predictor, self._rows, self._metrics = predictor, rows, metrics
         self._held_out = [index for index, row in enumerate(rows) if not predictor.was_trained_on(row)]
 
+    @property
+    def held_out(self) -> list[Example]:
+        return [self._rows[index] for index in self._held_out]
+
     def report_overlap(self, picks_step: bool) -> None:
         """Warn if some dev rows are training rows too."""
         if not (shared := len(self._rows) - len(self._held_out)):
@@ -37,5 +41,5 @@ class DevSet:
         whole = predictor.evaluate(self._rows, self._metrics, predictions=predictions)
         if len(self._held_out) in (0, len(self._rows)):
             return whole, whole
-        rows, own = [self._rows[index] for index in self._held_out], [predictions[index] for index in self._held_out]
-        return whole, predictor.evaluate(rows, self._metrics, predictions=own)
+        own = [predictions[index] for index in self._held_out]
+        return whole, predictor.evaluate(self.held_out, self._metrics, predictions=own)

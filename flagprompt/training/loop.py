@@ -53,8 +53,8 @@ class Loop:
                 self._record_step(result, is_last)
                 self._call("on_step_end", result.loss)
                 self._report(lr, is_last)
-                if not is_last and any(map(can_stop, self.callbacks)) and ranks.any(any(self._call("should_stop"))):
-                    log.info("a callback ends the training after step %d", step)
+                if not is_last and (reason := self._reason_to_end()):
+                    log.info("the training ends after step %d, as %s", step, reason)
                     self._report(lr, is_last=True)
                     break
                 must_stop = ranks.any(is_told_to_stop())
@@ -69,6 +69,12 @@ class Loop:
         evaluation = self._keep_best()
         self._call("on_train_end")
         return evaluation
+
+    def _reason_to_end(self) -> str | None:
+        if self.state.fitted_in_a_row >= self.schedule.fitted_steps:
+            return "the model has fitted its rows"
+        is_asked = any(map(can_stop, self.callbacks)) and self.engine.ranks.any(any(self._call("should_stop")))
+        return "a callback asks" if is_asked else None
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         """Call this method of each callback."""
@@ -104,6 +110,8 @@ class Loop:
                 "precision. Any earlier checkpoint stays"
             )
         state.recent_losses.append(result.loss)
+        is_fitted = self.schedule.fitted_loss is not None and result.loss < self.schedule.fitted_loss
+        state.fitted_in_a_row = state.fitted_in_a_row + 1 if is_fitted else 0
         state.skipped_steps += result.skipped
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if result.skipped else 0
         if state.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW or (is_last and state.skipped_steps == state.step):

@@ -13,8 +13,10 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.config_keys import SCHEDULERS
 
-_FEWEST_STEPS = 60
-_DEFAULT_EPOCHS = 3
+# The default length is ten epochs, within these steps, or three epochs if that is more.
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPOCHS = 10, 60, 300, 3
+# Once an epoch's steps all have a loss below this, Adam's updates are too small to change a label.
+_FITTED_LOSS, _FEWEST_FITTED_STEPS = 0.02, 8
 _LARGE_SET = 2000  # rows, from which the default batch is larger
 
 
@@ -35,6 +37,7 @@ class Schedule:
     seed: int
     # A DeepSpeed scheduler's type and params, if one replaces the linear schedule.
     scheduler: dict[str, Any] | None = None
+    fitted_loss: float | None = None  # if set, training ends once the loss stays below it
 
     @classmethod
     def plan(
@@ -50,7 +53,9 @@ class Schedule:
         if options.epochs is not None:
             steps = math.ceil(options.epochs * per_epoch)
         else:
-            steps = options.steps or max(_FEWEST_STEPS, _DEFAULT_EPOCHS * per_epoch)
+            steps = options.steps or max(
+                _FEWEST_STEPS, min(_EPOCHS * per_epoch, _MOST_STEPS), _FEWEST_EPOCHS * per_epoch
+            )
         lr, warmup_steps = options.lr or usual_lr, round((0.1 if options.warmup is None else options.warmup) * steps)
         return cls(
             rows=rows,
@@ -65,7 +70,18 @@ class Schedule:
             max_grad_norm=1.0 if options.max_grad_norm is None else options.max_grad_norm,
             seed=options.seed,
             scheduler=scheduler and _filled_in(scheduler, lr, steps, warmup_steps),
+            fitted_loss=_FITTED_LOSS if options.steps is None and options.epochs is None else None,
         )
+
+    @property
+    def steps_in_format_1(self) -> int:
+        """The default length with which trainings of format 1 were started."""
+        return max(60, 3 * self.steps_per_epoch)
+
+    @property
+    def fitted_steps(self) -> int:
+        """For how many steps in a row the loss must be below `fitted_loss`."""
+        return max(_FEWEST_FITTED_STEPS, self.steps_per_epoch)
 
     def indices(self, step: int) -> list[int]:
         """The indices of a step's rows, which are shuffled anew in each epoch. Steps count from 1."""

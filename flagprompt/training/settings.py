@@ -25,7 +25,7 @@ UNKNOWN = "unknown"  # the value of a setting that can't be compared, and so is 
 # The options that change the result and aren't in the Schedule. A resumed job may change the others, such as device.
 _LEARNING_OPTIONS = ("precision", "drop_last", "eval_interval", "best_metric")
 _NOT_IN_FORMAT_1 = frozenset(
-    {"model_files", "micro_batch_size", "encoded_rows", "groups", "label_weights", "frozen_parameters"}
+    {"model_files", "micro_batch_size", "encoded_rows", "groups", "label_weights", "frozen_parameters", "fitted_loss"}
 )
 
 

@@ -36,8 +36,9 @@ from flagprompt.training.option_checks import check_data_options, check_folder_o
 from flagprompt.training.random_state import keeping_random_state
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.settings import FORMAT, describe, describe_stopping, digest
+from flagprompt.training.temperature_fit import fit_temperature
 from flagprompt.training.tracking import Tracking, check_trackers
-from flagprompt.training.workspace import open_workspace, wait_for_last_save
+from flagprompt.training.workspace import open_workspace, resumes_format_1, wait_for_last_save
 from flagprompt.utils.launch import alone_unless_asked, current_launch
 from flagprompt.utils.reporting import counted, log
 
@@ -91,7 +92,7 @@ class Trainer:
             raise unknown("option", name, sorted(TrainingOptions.names()))
         self.objective, self.metrics = objective, dict(metrics or {})
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        self.options, self._config = replace(TrainingOptions.given(options), **settings), None
+        self.options, self._config = TrainingOptions.given(options, settings), None
         self._check_arguments()
         if current_launch() is not None:
             self._config = Config.load(self.options.deepspeed_config)
@@ -165,8 +166,8 @@ class Trainer:
         options, config, model, strategy = self.options, self._config, predictor.model, predictor.strategy
         records = strategy.for_training(rows)
         strategy.encode(dev_rows)  # so that a faulty dev row fails before any weights load
-        usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
-        schedule = Schedule.plan(options, len(rows), usual_lr, None if config is None else config.scheduler(options))
+        wait_for_last_save(options)
+        schedule = self._plan(model, len(records))
         objective = LabelLoss.usual(records, options.balance) if self.objective is None else self.objective
         with_loss = ModelWithLoss(model, objective)
         dev = DevSet(predictor, dev_rows, self.metrics) if dev_rows else None
@@ -174,7 +175,6 @@ class Trainer:
         settings = (
             earlier.recipe if earlier else describe(with_loss, strategy, records, schedule, options, self.metrics, data)
         ) | describe_stopping([callback for callback in self.callbacks if can_stop(callback)])
-        wait_for_last_save(options)
         shards = None if config is None else Shards(model, options, config, schedule.max_grad_norm)
         schedule.check_learns()
 
@@ -194,12 +194,15 @@ class Trainer:
                 engine = self._start_engine(with_loss, schedule, shards)
                 model.trained_as = digest(settings)
                 callbacks = [tracking, *self.callbacks]
-                evaluation = Loop(engine, schedule, options, state, workspace.checkpoints, dev, model, callbacks).run(
-                    records
-                )
+                loop = Loop(engine, schedule, options, state, workspace.checkpoints, dev, model, callbacks)
+                evaluation = loop.run(records)
             if calibration:
                 calibrate(predictor, calibration)
-                evaluation = None if dev is None else dev.evaluate()[0]
+            if state.format > 1:  # an earlier one resumes to the run that it would have given
+                labelled = earlier.labelled if earlier else rows
+                predictor.temperature = fit_temperature(predictor, labelled, dev.held_out if dev else ())
+            if dev is not None and (calibration or predictor.temperature):
+                evaluation = dev.evaluate()[0]
             engine.finish()
             if needs_checking(objective):
                 ranks.on_main(lambda: check_scores_suffice(objective, model, records))
@@ -217,6 +220,17 @@ class Trainer:
                 write_run(predictor, folder, ranks)
                 log.info("saved the run in %s", folder)
 
+    def _plan(self, model: Model, rows: int) -> Schedule:
+        options = self.options
+        usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
+        scheduler = None if self._config is None else self._config.scheduler(options)
+        schedule = Schedule.plan(options, rows, usual_lr, scheduler)
+        if schedule.fitted_loss is not None and resumes_format_1(options):
+            return Schedule.plan(replace(options, steps=schedule.steps_in_format_1), rows, usual_lr, scheduler)
+        # A small value of the user's own loss needn't mean that the rows are fitted.
+        is_known = self.objective is None or self.objective.is_built_in
+        return schedule if is_known else replace(schedule, fitted_loss=None)
+
     def _load_finished(self, predictor: TorchScorer, folder: Path, dev: DevSet | None, trained_as: str) -> None:
         """Give the caller's model the weights of the finished run in `folder`, as if it had just been trained."""
         finished = load_run(folder, predictor.options)
@@ -229,6 +243,7 @@ class Trainer:
         else:
             model.hold(None, model.hardware, is_whole=True)
         predictor.calibration, predictor.training = stored.calibration, finished.training
+        predictor.temperature = finished.temperature
         if dev is not None and self.metrics:  # the user's metrics may have changed since
             predictor.training = {**(finished.training or {}), "dev": asdict(dev.evaluate()[0])}
 
@@ -258,9 +273,10 @@ class Trainer:
             kind, sharing = self._hardware.device.type, self.options.model_parallel_size or 1
             where = f"{counted(ranks.size, f'{kind} rank')}, {sharing} to a model"
         log.info(
-            "training %s on %s: %s of %d, learning rate %g, %s on %s",
+            "training %s on %s: %s%s of %d, learning rate %g, %s on %s",
             model.source.name,
             counted(len(records), "row"),
+            "up to " * (schedule.fitted_loss is not None),
             counted(schedule.steps, "step"),
             min(schedule.batch_size, len(records)),
             schedule.lr,

@@ -118,4 +118,6 @@ def _rebuilt(predictor: Predictor, parts: Sequence[Scorer]) -> Predictor:
         )
     if isinstance(predictor, Ensemble):
         return replace(predictor, members=parts, options=_EXACT)
-    return replace(parts[0], training=predictor.training, trained_rows=predictor.trained_rows)
+    return replace(
+        parts[0], temperature=predictor.temperature, training=predictor.training, trained_rows=predictor.trained_rows
+    )

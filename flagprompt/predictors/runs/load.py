@@ -69,6 +69,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
         )
     if manifest.format == 1 and isinstance(predictor, StackedPredictor):
         settle_legacy_pooling(predictor, folder)
+    predictor.temperature = manifest.temperature
     predictor.training = cast("TrainingRecord | None", manifest.training)
     if manifest.trained_rows is not None:
         digests = _from_tensors(folder / manifest.trained_rows, lambda tensors: tensors["digests"].tolist())

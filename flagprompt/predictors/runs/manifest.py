@@ -7,6 +7,7 @@ import msgspec
 
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.options import Adapter
+from flagprompt.predictors.temperature import Temperature
 from flagprompt.tasks import PVP, Task
 from flagprompt.utils.encoder_config import EncoderConfig
 
@@ -60,6 +61,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     models: list[StoredModel]
     parts: Annotated[list[StoredPart], msgspec.Meta(min_length=1)]  # several, with no head, are an ensemble
     head: StoredHead | None = None
+    temperature: Temperature | None = None
     is_exported: bool = False  # each model folder holds an ONNX graph
     trained_rows: _TensorFile | None  # their folded digests, or from format 1, their exact ones
     training: dict[str, Any] | None

@@ -30,6 +30,7 @@ from flagprompt.predictors.runs.manifest import (
     StoredPart,
     read_manifest,
 )
+from flagprompt.predictors.temperature import Temperature
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Task
 from flagprompt.utils.storage import Output, atomic, discard, locked
@@ -52,6 +53,7 @@ class Savable(Protocol):
 
     task: Task
     options: ScoringOptions
+    temperature: Temperature | None
     training: TrainingRecord | None
     trained_rows: frozenset[int]
 
@@ -132,6 +134,7 @@ def _write(predictor: Savable, models: list[Any], folder: Path) -> list[str | No
             for part in predictor.parts
         ],
         head=head,
+        temperature=predictor.temperature,
         is_exported=predictor.parts[0].is_exported,
         trained_rows=rows_file,
         training=None if predictor.training is None else dict(predictor.training),
