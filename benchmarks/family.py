@@ -9,7 +9,7 @@ from flagprompt.tasks.sampling import sample_rows
 
 _SST2 = load_task("sst2")
 _EVALUATION_ROWS = 300
-_T_FEW_STEPS = 300  # the paper's 1,000 take over three times as long
+_STEPS = {"finetune": 60, "soft-verbalizer": 60, "t-few": 300}  # T-Few's own 1,000 take long on a CPU
 
 
 def run(context: Context) -> None:
@@ -33,9 +33,8 @@ def _soft_verbalizer(context: Context) -> None:
 
 
 def _t_few(context: Context) -> None:
-    _measure(context, "zero-shot", _SST2, FLAN_SMALL, "zero-shot")
-    _measure(context, "t-few", _SST2, FLAN_SMALL, "t-few", steps=_T_FEW_STEPS)
-    _measure(context, "finetune", _SST2, FLAN_SMALL, "finetune")
+    for method in ("zero-shot", "t-few", "finetune"):
+        _measure(context, method, _SST2, FLAN_SMALL, method)
 
 
 def _training_rows(context: Context) -> list[Example]:
@@ -43,11 +42,10 @@ def _training_rows(context: Context) -> list[Example]:
     return rows[:: context.size(1, 8)]  # they are sorted by label
 
 
-def _measure(context: Context, name: str, task: Task, model: str, method: str, **options: Any) -> None:
+def _measure(context: Context, name: str, task: Task, model: str, method: str) -> None:
     rows = sample_rows(context.read(task, "glue/SST-2/dev.tsv"), _EVALUATION_ROWS)
     train = _training_rows(context)
-    if context.smoke and method != "zero-shot":
-        options["steps"] = 2
+    options: dict[str, Any] = {"steps": context.size(_STEPS[method], 2)} if method in _STEPS else {}
     predictor = fit(task, train, method=method, model=context.model(model), pattern=0, precision="fp32", **options)
     result = predictor.evaluate(rows)
     context.report(f"{model}: {name}", f"accuracy {result.metrics['accuracy']:.1%}, log-loss {result.loss:.2f}")

@@ -11,7 +11,12 @@ from flagprompt.tasks.sampling import sample_rows
 from samples import MULTI, choice_rows, choice_task, probabilities, sentiment
 
 METHOD = "soft-verbalizer"
-UNTRAINED = {"steps": 1, "lr": 1e-30}
+
+
+def untrained(model, task):
+    predictor = train(model, METHOD, task, steps=1, lr=1e-30)
+    predictor.temperature = None
+    return predictor
 
 
 @pytest.fixture
@@ -33,7 +38,7 @@ def test_it_starts_as_the_cloze(tiny, monkeypatch, name, fast_paths):
         task = sentiment(list_options=False)
     cloze = zero_shot(task, tiny(name), PromptOptions(calibrate=False), EXACT)
     assert cloze.strategy.single_token
-    soft = train(tiny(name), METHOD, task, **UNTRAINED)
+    soft = untrained(tiny(name), task)
     assert probabilities(soft, ROWS) == pytest.approx(probabilities(cloze, ROWS), abs=1e-5)
 
 
@@ -47,7 +52,7 @@ def test_scores_and_loss_follow_the_papers_formula(biased_roberta):
         ids = tokenizer(f"{row.fields['text']} It was<mask>.", return_tensors="pt")["input_ids"]
         logits = network(ids).logits[ids == tokenizer.mask_token_id][0]  # linear in the output embeddings
         expected.append(torch.stack([logits[tokens].mean() for tokens in words]).softmax(0).detach())
-    soft = train(biased_roberta, METHOD, sentiment(verbalizer=MULTI), **UNTRAINED)
+    soft = untrained(biased_roberta, sentiment(verbalizer=MULTI))
     assert probabilities(soft, ROWS) == pytest.approx(torch.cat(expected).numpy(), abs=1e-5)
 
 
@@ -58,7 +63,7 @@ def test_scores_and_loss_follow_the_papers_formula(biased_roberta):
 def test_the_vectors_are_trained_saved_and_resumed(tiny, tmp_path, name, peft):
     task, run = sentiment(verbalizer=MULTI), tmp_path / "run"
     given = {"steps": 6, "peft": peft, "save_interval": 4, "save_dir": run}
-    start, whole = train(tiny(name), METHOD, task, **UNTRAINED), train(tiny(name), METHOD, task, **given)
+    start, whole = untrained(tiny(name), task), train(tiny(name), METHOD, task, **given)
     assert (whole.model.network.label_vectors.weight - start.model.network.label_vectors.weight).abs().max() > 1e-3
     expected = probabilities(whole, ROWS)
     load_run(run, EXACT).save(tmp_path / "copy")
@@ -120,5 +125,5 @@ def test_what_it_cannot_read_is_refused(tiny):
 def test_distilroberta_learns_sst2(data, all_threads):
     task = load_task("sst2")
     rows = task.read(data / "lm-bff/SST-2/16-13/train.tsv")
-    predictor = fit(task, rows, method=METHOD, model="distilbert/distilroberta-base", precision="fp32")
+    predictor = fit(task, rows, method=METHOD, model="distilbert/distilroberta-base", steps=60, precision="fp32")
     assert accuracy(predictor, sample_rows(task.read(data / "glue/SST-2/dev.tsv"), 300)) > 0.81  # measured: 0.847
