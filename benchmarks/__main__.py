@@ -31,6 +31,7 @@ CASES = {
     "sst2": Case("papers.sst2", "SST-2 as in LM-BFF, on a short schedule", "data only out dry_run"),
     "superglue": Case("papers.superglue", "SuperGLUE from FewGLUE's 32 rows", "data only out dry_run"),
     "pet": Case("papers.pet", "PET and iPET beside their single patterns", "data out dry_run"),
+    "family": Case("family.run", "Generated patterns, a soft verbalizer and T-Few on SST-2", "data only"),
     "pet-cost": Case("pet_cost.run", "The time and peak memory of a whole PET run", "data only"),
     "precision": Case("precision.run", "How far bf16 moves probabilities from fp32's"),
     "speed": Case(

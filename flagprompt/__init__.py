@@ -44,6 +44,7 @@ _PUBLIC_NAMES = {
     "training": ["Callback", "LabelLoss", "Objective", "Trainer", "TrainingState"],
     "methods": ["Job", "fit"],
     "methods.label_words": ["search_label_words"],
+    "methods.patterns": ["search_patterns"],
     "experiments.running": ["run_experiment"],
     "methods.auto.untrained": ["from_labels"],
     "classifier": ["ClozeClassifier"],
@@ -59,6 +60,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from flagprompt.methods import Job as Job, fit as fit
     from flagprompt.methods.auto.untrained import from_labels as from_labels
     from flagprompt.methods.label_words import search_label_words as search_label_words
+    from flagprompt.methods.patterns import search_patterns as search_patterns
     from flagprompt.models import ClozeModel as ClozeModel, HeadModel as HeadModel
     from flagprompt.options import (
         AutoOptions as AutoOptions,

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 from flagprompt.errors import FlagpromptError, unknown
 
 DEFAULT_MODEL = "FacebookAI/roberta-base"
+DEFAULT_GENERATOR = "google-t5/t5-base"  # of patterns
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "\uffff"}  # no text has the last
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]

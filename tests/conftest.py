@@ -52,7 +52,7 @@ def checkout(tiny, tiny_defaults, tmp_path, monkeypatch):
     for module in ("cloze_model", "head_model"):
         monkeypatch.setattr(
             f"flagprompt.models.{module}.fetch",
-            lambda name, *_: fetch(name if Path(name).exists() else tiny("roberta")),
+            lambda name, *_: fetch(name if Path(name).exists() else tiny("t5" if "t5" in str(name) else "roberta")),
         )
     return tmp_path
 

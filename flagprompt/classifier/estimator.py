@@ -38,7 +38,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
     Beside the parameters below, it takes every option of `flagprompt train` and `predict`, with underscores.
 
     Args:
-        method: `auto`, `finetune`, `supervised`, `adapet`, `pet`, `ipet` or `zero-shot`.
+        method: `auto`, `finetune`, `soft-verbalizer`, `t-few`, `supervised`, `adapet`, `pet`, `ipet` or `zero-shot`.
         model: A hub name or a folder. By default, the method's own choice.
         task: A task, a built-in task's name or a task file. By default, it is worked out from `X` and `y`.
         descriptions: What some of the labels mean, in words.

@@ -30,7 +30,9 @@ def train(
     ] = None,
     unlabeled: UnlabeledFiles = None,
     model: ModelName = None,
-    method: Annotated[str, typer.Option(help="auto, finetune, supervised, adapet, pet, ipet or zero-shot.")] = "auto",
+    method: Annotated[
+        str, typer.Option(help="auto, finetune, soft-verbalizer, t-few, supervised, adapet, pet, ipet or zero-shot.")
+    ] = "auto",
     shots: Annotated[
         int | None, typer.Option(help="Train on a seeded sample of this many rows a label.", rich_help_panel=DATA)
     ] = None,

@@ -53,7 +53,7 @@ class AdapetLoss(Objective):
     def condition(self, tokenizer: TokenizerAdapter, batch: Batch, record: Record) -> tuple[Corrupted, bool]:
         """The input with a random answer filled in and some of the rest masked; and whether the answer is right."""
         generator: Random = batch.generator(record)
-        targets = _answer_targets(batch, record)
+        targets = answer_targets(batch, record)
         index = generator.choice(list(targets))
         ids = [*record.before, *record.answers[index], *record.after]
         answer = range(len(record.before), len(ids) - len(record.after))
@@ -65,7 +65,7 @@ class AdapetLoss(Objective):
         return Corrupted(masked, originals), targets[index]
 
 
-def _answer_targets(batch: Batch, record: Record) -> dict[int, bool]:
+def answer_targets(batch: Batch, record: Record) -> dict[int, bool]:
     """Whether each answer is right, by its index.
 
     If several choices share the right label, as WSC's other noun phrases do, they are left out: none is known to be
@@ -80,7 +80,7 @@ def _answer_targets(batch: Batch, record: Record) -> dict[int, bool]:
 
 def _token_targets(batch: Batch, record: Record, terms: dict[int, Term]) -> dict[int, bool]:
     """Whether each answer token is right. One that a right answer has in the same place is never counted as wrong."""
-    targets = _answer_targets(batch, record)
+    targets = answer_targets(batch, record)
     right = {(term.slot[1], term.token) for term in terms.values() if targets.get(term.answer)}
     return {
         index: targets[term.answer]

@@ -39,6 +39,10 @@ METHODS = {
         "zero_shot", _FROZEN | ScoringOptions.names() | {"demonstrations"}, "one", unlabeled="calibrates"
     ),
     "finetune": Traits("finetune", _TRAINED | {"demonstrations"}, "one"),
+    "soft-verbalizer": Traits(
+        "soft_verbalizer", _TRAINED | {"demonstrations"}, "one", (SINGLE_LABEL, MULTI_LABEL, REGRESSION)
+    ),
+    "t-few": Traits("t_few", _TRAINED, "one", (SINGLE_LABEL, CHOICE)),
     "supervised": Traits("supervised", _TRAINED - {"pattern", "input_form"}, "none"),
     "adapet": Traits("adapet", _TRAINED - {"balance"} | {"mask_ratio"}, "one", (SINGLE_LABEL, CHOICE)),
     "pet": Traits("pet.pet", _PET, "together", (SINGLE_LABEL, REGRESSION, CHOICE), "needs"),

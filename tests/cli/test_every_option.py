@@ -52,6 +52,8 @@ WAYS = {
     "show a model": "show --data rows.csv --model model",
     "search": "search --train rows.csv --out out/task.toml --model model",
     "search with a task": "search --train rows.csv --out out/task.toml --model model --task task.toml",
+    "search patterns": "search --train rows.csv --out out/task.toml --model model --task task.toml --patterns "
+    "--generator t5",
     "export": "export --run finetuned --out out/run",
     "tasks": "tasks",
     "experiment": "experiment grid.toml --out out/grid",
@@ -59,12 +61,14 @@ WAYS = {
     "train auto with an encoder": "train --train rows.csv --out out/run --model encoder",
     "train zero-shot": f"{_TRAIN} --method zero-shot --demonstrations 3",
     **{f"train {name}": f"{_TRAIN} --method {name} {_STEPS}" for name in ("finetune", "supervised", "adapet")},
+    **{f"train {name}": f"{_TRAIN} --method {name} {_STEPS}" for name in ("soft-verbalizer", "t-few")},
     "train pet": f"{_TRAIN} --method pet {_STEPS} --student-steps 2",
     "train ipet": f"{_TRAIN} --method ipet {_STEPS} --student-steps 2 --generations 2",
 }
 # These are costly, or share their code with another way. The quick tests try on them only what no other way honours.
 SLOW_WAYS = {"train supervised", "train adapet", "train pet", "train ipet", "train auto with an encoder", "export"}
 SLOW_WAYS |= {"evaluate with an export", "evaluate with labels and an encoder", "suggest with an export"}
+SLOW_WAYS |= {"search patterns", "train soft-verbalizer", "train t-few"}
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,8 @@ TRIALS = {
     "suggest --seed": Trial("1", given="--sample 2"),
     "--rows": Trial("1"),
     "search --method": Trial("lm-bff"),
+    "--patterns": Trial(against="--generator ~ --patterns ~", given="--generator t5"),
+    "--generator": Trial("other-t5", against="--generator t5", needs="--patterns"),
     "--dry-run": Trial(),
     "--shard": Trial("2/2"),
     "--keep-weights": Trial(shows_in="files"),
@@ -170,6 +176,7 @@ TRIALS = {
     "--adam-epsilon": Trial("1"),
     "--max-grad-norm": Trial("1e-9"),
     "--peft": Trial("ia3"),
+    "train t-few --peft": Trial("lora"),
     "--lora-rank": Trial("2", needs="--peft lora"),
     "--lora-alpha": Trial("99", needs="--peft lora"),
     "--soft-tokens": Trial("3", needs="--peft p-tuning"),
@@ -224,6 +231,7 @@ def project(tiny, tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("project")), pytest.MonkeyPatch.context() as patch:
         for name, kind in (("model", "roberta"), ("other-model", "bert"), ("encoder", "roberta"), ("t5", "t5")):
             shutil.copytree(tiny(kind), name)
+        shutil.copytree(tiny("flan"), "other-t5")
         pooling = {"idx": 1, "name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}
         network = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}
         Path("encoder/modules.json").write_text(json.dumps([network, pooling]))

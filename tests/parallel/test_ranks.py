@@ -60,6 +60,9 @@ METHODS = {
     "adapet-zero-3": ("roberta", {"name": "adapet"}, zero(3)),
     "pet-zero-2": ("bert", {"name": "pet", "alpha": 0.1, **PET}, zero(2)),
     "ipet-split": ("gpt2", {"name": "ipet", "generations": 2, "student": "cloze", **PET}, SPLIT),
+    "soft-verbalizer-zero-3": ("roberta", {"name": "soft-verbalizer"}, zero(3)),
+    "soft-verbalizer-split": ("llama", {"name": "soft-verbalizer", "peft": "lora"}, SPLIT),
+    "t-few-zero-3": ("flan", {"name": "t-few"}, zero(3)),
     "demonstrations": ("llama", {"name": "finetune", "demonstrations": 1}, zero(1)),
     **{
         f"lora-split-{name}": (name, {"name": "finetune", "peft": "lora"}, SPLIT)
