@@ -9,7 +9,8 @@ import transformers
 
 from flagprompt import ClozeModel, LabelLoss, collate_strategy
 from flagprompt.methods.adapet import AdapetLoss
-from flagprompt.methods.pet.losses import Distillation, WithLanguageModelling
+from flagprompt.methods.distillation import Distillation
+from flagprompt.methods.pet.losses import WithLanguageModelling
 from flagprompt.tasks.data.infer_task import new_task
 from samples import MULTI, SINGLE, reviews, sentiment
 
@@ -107,16 +108,17 @@ def test_adapets_decoupled_label_loss(model, q, verbalizer):
     assert value(AdapetLoss(mask_ratio=0), model, batch) == expected
 
 
-def test_adapets_label_conditioning(model, q):
+def test_adapets_label_conditioning_weighs_a_sixteenth(model, q):
     batch, objective = collate_strategy(sentiment(), model.tokenizer)(reviews()), AdapetLoss(mask_ratio=0.5)
-    expected, verdicts = float(AdapetLoss(0)(model, batch)[0].detach()), set()
+    decoupled, conditioning, verdicts = float(AdapetLoss(0)(model, batch)[0].detach()), 0, set()
     for record in batch.records:
         (ids, originals), _ = objective.condition(model.tokenizer, batch, record)
         is_right = bool(record.target[record.answers.index((ids[len(record.before)],))])
         assert 1 <= len(originals) <= len(ids) / 2
         verdicts.add(is_right)
         restored = [q(ids)[position][token] for position, token in originals.items()]
-        expected += mean(-math.log(each if is_right else 1 - each) for each in restored)
+        conditioning += mean(-math.log(each if is_right else 1 - each) for each in restored)
+    expected = decoupled + conditioning / 16
     assert (verdicts, value(objective, model, batch)) == ({True, False}, expected)
     assert value(objective, model, batch) == sum(
         float(objective(model, batch.of([row]))[0].detach()) for row in batch.records

@@ -1,7 +1,7 @@
 """iPET (Schick and Schütze, 2021): self-training, in which each generation of teachers labels rows for the next."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,95 +9,110 @@ import numpy as np
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.job import Job
-from flagprompt.methods.pet.pet import distil
-from flagprompt.methods.pet.teachers import Teachers, TeacherScores, ensemble_scores
+from flagprompt.methods.pet.no_labels import check_without_labels, even_quotas, likeliest_rows
+from flagprompt.methods.pet.pet import teach
+from flagprompt.methods.pet.teachers import Teachers, TeacherScores, ensemble_of
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.tasks import Example, Task
+from flagprompt.tasks.data.training_rows import training_rows
+
+# From the log-probabilities, [rows, labels], and the quota of each label's index, to the rows that each draws from.
+Pools = Callable[[Array, Mapping[int, int]], Mapping[int, list[int]]]
 
 
 def fit(job: Job) -> Predictor:
-    settings = job.settings
+    task, settings = job.task, job.settings
+    # Training rows of which none has a label stay an error, as their labels' column may have been missed.
+    labelled = training_rows(task, job.train, is_rest_used=True) if job.train else []
+    if not labelled:
+        check_without_labels(job)
     models = len(job.pvps(job.cloze_model())) * settings.repetitions
     if models < 2:
         raise FlagpromptError("in ipet the models label rows for one another; give two patterns, or --repetitions 2")
     if models == 2 and "teacher_share" in settings.changed():
         raise FlagpromptError("teacher_share has no effect on two models, as each has only the other to label its rows")
-    most = max(_label_counts(job.task, [row for row in job.train if row.label is not None]).values(), default=0)
-    if most and int(most * settings.growth ** (settings.generations - 1)) == most:
+    first, last = 0 if labelled else 1, settings.generations - 1  # the generations that are trained
+    if first < last and quotas_of(task, labelled, settings.growth, first) == quotas_of(
+        task, labelled, settings.growth, last
+    ):
         raise FlagpromptError(f"growth {settings.growth:g} adds no row to so small a training set; raise it")
-    return distil(job, "ipet", _generations)
+    return teach(job, "ipet", labelled, _generations)
 
 
 def _generations(teachers: Teachers) -> list[TeacherScores]:
     """Train every generation, and give the last one's scores."""
     job, settings = teachers.job, teachers.job.settings
-    results = teachers.generation(0)
+    results = teachers.generation(0, is_last=False)
     for number in range(1, settings.generations):
         generator = np.random.default_rng([job.options.seed, number])
+        quotas = quotas_of(job.task, teachers.labelled, settings.growth, number)
+        pools = likeliest_rows if number == 1 and not teachers.labelled else predicted_rows
         extra_rows = []
         for index in range(len(results)):
             # A model never learns from its own predecessor, whose mistakes it would only repeat.
             others = [*results[:index], *results[index + 1 :]]
             chosen = generator.choice(len(others), max(1, round(settings.teacher_share * len(others))), replace=False)
-            scores, growth = ensemble_scores([others[each] for each in chosen]), settings.growth**number
-            extra_rows.append(
-                pseudo_labelled(job.task, teachers.labelled, teachers.unlabeled, scores, growth, generator)
-            )
-        results = teachers.generation(number, extra_rows, results)
+            scores = ensemble_of([others[each] for each in chosen]).scores
+            extra_rows.append(pseudo_labelled(job.task, teachers.unlabeled, scores, quotas, pools, generator))
+        results = teachers.generation(number, extra_rows, is_last=number == settings.generations - 1)
     return results
+
+
+def quotas_of(task: Task, labelled: Sequence[Example], growth: float, generation: int) -> dict[Any, int]:
+    """How many pseudo-labelled rows each label gets, so that the training set grows with its proportions kept.
+
+    A choice's position in its row is no class, so those all count under None.
+    """
+    if not labelled:
+        return even_quotas(task, growth ** (generation - 1))
+    counts = Counter(row.label if task.is_single_label else None for row in labelled)
+    return {label: more for label, count in counts.items() if (more := int(count * growth**generation) - count)}
 
 
 def pseudo_labelled(
     task: Task,
-    labelled: Sequence[Example],
     unlabeled: Sequence[Example],
     scores: Array,
-    growth: float,
+    quotas: Mapping[Any, int],
+    pools: Pools,
     generator: np.random.Generator,
 ) -> list[Example]:
-    """Pseudo-labelled rows that make the training set `growth` times as large, with the same label proportions.
+    """Fill each label's quota from its pool. `scores` is [unlabeled rows, outcomes].
 
-    `scores` is [unlabeled rows, outcomes]. A row is drawn in proportion to the probability of its predicted label. A
-    label with too few such rows repeats them.
+    A row is drawn in proportion to the probability of that label. A label with too few rows repeats them.
     """
-    log_probs, counts = log_softmax(scores), _label_counts(task, labelled)  # [unlabeled rows, outcomes]
-    wanted = {kind: more for kind, count in counts.items() if (more := int(count * growth) - count)}
+    log_probs = log_softmax(scores)
     if task.is_single_label:
-        # A label that is never predicted takes at most its share of the unlabeled rows.
-        limits = [min(more, max(1, len(unlabeled) * counts[label] // len(labelled))) for label, more in wanted.items()]
-        pools = _candidate_pools(log_probs, dict(zip(map(task.labels.index, wanted), limits, strict=True)))
+        by_label = pools(log_probs, {task.labels.index(label): quota for label, quota in quotas.items()})
+        candidates = [[(row, label) for row in rows] for label, rows in by_label.items()]
     else:
-        pools = [list(enumerate(log_probs.argmax(axis=1)))] * len(wanted)
+        candidates = [list(enumerate(log_probs.argmax(axis=1)))] * len(quotas)
     rows = []
-    for pool, more in zip(pools, wanted.values(), strict=True):
+    for pool, quota in zip(candidates, quotas.values(), strict=True):
         weights = np.maximum(np.exp([log_probs[pair] for pair in pool]), np.finfo(float).tiny)
-        drawn = generator.choice(len(pool), more % len(pool), replace=False, p=weights / weights.sum())
-        for row, outcome in pool * (more // len(pool)) + [pool[place] for place in drawn]:
+        drawn = generator.choice(len(pool), quota % len(pool), replace=False, p=weights / weights.sum())
+        for row, outcome in pool * (quota // len(pool)) + [pool[place] for place in drawn]:
             rows.append(replace(unlabeled[row], label=task.outcomes_of(unlabeled[row])[outcome]))
     return rows
 
 
-def _label_counts(task: Task, labelled: Sequence[Example]) -> Counter[Any]:
-    """How many rows each label has. A choice's position in its row is no class, so those all count under None."""
-    return Counter(row.label if task.is_single_label else None for row in labelled)
+def predicted_rows(log_probs: Array, quotas: Mapping[int, int]) -> dict[int, list[int]]:
+    """For each label, the rows that are predicted to have it.
 
-
-def _candidate_pools(log_probs: Array, limits: Mapping[int, int]) -> list[list[tuple[int, int]]]:
-    """For each label in `limits`, the (row, label) pairs to draw from: the rows that are predicted to have it.
-
-    A label that is never predicted takes up to its limit of the rows on which it is likeliest, as in the paper's iPET
-    with no labelled rows. Those rows leave their predicted label's pool, unless that would empty it.
+    A label that is never predicted takes the rows on which it is likeliest, up to its share of them all. Those rows
+    leave their predicted label's pool, unless that would empty it.
     """
     pools: dict[int, list[int]] = defaultdict(list)
     predicted = log_probs.argmax(axis=1).tolist()
     for row, best in enumerate(predicted):
         pools[best].append(row)
-    for label in sorted(limits.keys() - set(predicted)):
+    for label in sorted(quotas.keys() - set(predicted)):
+        limit = min(quotas[label], max(1, len(predicted) * quotas[label] // sum(quotas.values())))
         likeliest = np.argsort(-log_probs[:, label], kind="stable").tolist()
         for row in likeliest:
             owner = pools[predicted[row]]
-            if len(pools[label]) < limits[label] and len(owner) > 1 and row in owner:
+            if len(pools[label]) < limit and len(owner) > 1 and row in owner:
                 owner.remove(row)
                 pools[label].append(row)
         pools[label] = pools[label] or likeliest[:1]
-    return [[(row, label) for row in pools[label]] for label in limits]
+    return {label: pools[label] for label in quotas}

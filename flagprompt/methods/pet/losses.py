@@ -1,4 +1,4 @@
-"""PET's losses (Schick and Schütze, 2021): auxiliary language modelling for teachers, and distillation."""
+"""The auxiliary language modelling loss of PET's teachers (Schick and Schütze, 2021)."""
 
 from collections.abc import Sequence
 from random import Random
@@ -54,20 +54,3 @@ def _corrupted(tokenizer: TokenizerAdapter, record: Record, generator: Random) -
         if draw < _MASKED + _SWAPPED:
             ids[position] = mask if draw < _MASKED else generator.randrange(tokenizer.vocabulary.size)
     return Corrupted(ids, originals)
-
-
-class Distillation(Objective):
-    """Knowledge distillation (Hinton et al., 2015): KL(soft labels || model) at a temperature, times its square."""
-
-    def __init__(self, temperature: float) -> None:
-        super().__init__()
-        self.temperature = temperature
-
-    def extra_repr(self) -> str:
-        return f"temperature={self.temperature}"
-
-    def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
-        log_probs = (batch.label_scores(model(batch).scores) / self.temperature).log_softmax(-1)
-        targets = batch.targets(log_probs.device)
-        divergence = torch.xlogy(targets, targets) - targets * log_probs.masked_fill(targets == 0, 0)
-        return self.temperature**2 * divergence.sum(), len(batch)
