@@ -14,6 +14,9 @@ from flagprompt.models.families.layout import Term
 from flagprompt.predictors.base import Predictor
 from flagprompt.training import Objective
 
+# The original code accumulates 16 rows in a step, and divides only this loss by 16.
+_CONDITIONING_WEIGHT = 1 / 16
+
 
 def fit(job: Job) -> Predictor:
     model, strategy = job.one_cloze()
@@ -22,7 +25,7 @@ def fit(job: Job) -> Predictor:
 
 
 class AdapetLoss(Objective):
-    """The sum of two binary cross-entropies over the whole vocabulary, each a mean over its row's tokens.
+    """A weighted sum of two binary cross-entropies over the whole vocabulary, each a mean over its row's tokens.
 
     Decoupled labels: the right answer's tokens should be likely at the blank, and the others' unlikely. Label
     conditioning: with one answer filled in and some of the text masked, that text should be likely only if it is right.
@@ -41,7 +44,7 @@ class AdapetLoss(Objective):
         assert output.token_scores is not None
         values, terms = output.token_scores
         losses = [
-            _binary_cross_entropy(own, [is_right] * len(own))
+            _CONDITIONING_WEIGHT * _binary_cross_entropy(own, [is_right] * len(own))
             for own, (_, is_right) in zip(masked_log_probs, drawn, strict=True)
         ]
         for example, record in enumerate(batch.records):
