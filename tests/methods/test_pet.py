@@ -31,7 +31,7 @@ from samples import (
 FLIPPED = [replace(row, label=other.label) for row, other in zip(ROWS, ROWS[::-1], strict=True)]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def quick_collection():
     """PET collects garbage after each model, which is slow among all that other tests have loaded."""
     gc.collect()
@@ -133,6 +133,8 @@ def test_each_stage_is_measured_on_rows_that_decide_nothing(tiny, tmp_path, monk
     assert (stages["ensemble"]["fidelity"], stages["ensemble"]["dev"]) == (pytest.approx(1), None)
     assert "reported accuracy" in caplog.text
     assert probabilities(run(), ROWS) == pytest.approx(probabilities(predictor, ROWS), abs=1e-6)
+    assert run(report_on=rows, save_dir=tmp_path, resume=True).training["stages"] == list(stages.values())
+    assert run(report_on=ROWS, save_dir=tmp_path, resume=True).training["stages"][0]["reported"] is None
     with pytest.raises(FlagpromptError, match="no stages to measure"):
         fit(two_patterns(), ROWS, method="finetune", model=tiny("bert"), report_on=rows)
 
@@ -193,6 +195,7 @@ def test_ipets_sets_grow_with_their_labels_shares_kept():
 
 def test_pet_holds_one_model_at_a_time_and_resumes(tiny, tmp_path, monkeypatch):
     step, alive, stop_at = LocalEngine.step, [], [5]
+    gc.collect()
     others = sum(type(each) is transformers.BertModel for each in gc.get_objects())
 
     def watched(*arguments):

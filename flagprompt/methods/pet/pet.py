@@ -18,12 +18,13 @@ from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.runs.load import load_run
 from flagprompt.predictors.runs.save import write_run
+from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import PVP, Example
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.examples import labelled_rows
 from flagprompt.training import Trainer
 from flagprompt.training.schedule import Schedule
-from flagprompt.training.settings import as_format_1, digest
+from flagprompt.training.settings import as_format_1, digest, rows_digest
 from flagprompt.training.trainer import EarlierStages
 from flagprompt.training.workspace import open_workspace
 from flagprompt.utils.memory import release
@@ -54,7 +55,7 @@ def teach(
     with open_workspace(ranks, recipe, job.options) as workspace:
         if workspace.start is None:
             log.info("%s holds this run, finished", workspace.folder)
-            return load_run(str(workspace.folder), job.options.for_scoring())
+            return report.without_stale_figures(load_run(str(workspace.folder), job.options.for_scoring()))
         folder = workspace.folder and ranks.on_main(lambda: _teachers_folder(job.options, recipe))
         pvps = [pvp for pvp in job.pvps(model) for _ in range(job.settings.repetitions)]
         teachers = Teachers(job, labelled, unlabeled, report.row_sets, pvps, folder)
@@ -99,7 +100,8 @@ def _student_or_teacher(
             predictor.trained_rows = trained_rows  # iPET's pseudo-labelled rows don't count
             on_dev = asdict(predictor.evaluate(report.dev)) if report.dev else None
             predictor.training = {**(predictor.training or {}), "settings": earlier.recipe, "dev": on_dev}
-        predictor.training = {**(predictor.training or {}), **earlier.notes, "stages": stages, "kept_stage": kept}
+        notes: TrainingRecord = {"stages": stages, "kept_stage": kept, "reported_rows": rows_digest(report.reported)}
+        predictor.training = {**(predictor.training or {}), **earlier.notes, **notes}
         if workspace.folder is not None:
             write_run(predictor, workspace.folder, ranks, from_scratch_files=True)
             log.info("saved the run in %s", workspace.folder)

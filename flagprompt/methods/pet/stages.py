@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from flagprompt.methods.distillation import Student, fidelity, raw_scores
 from flagprompt.methods.pet.teachers import TeacherScores, ensemble_of
-from flagprompt.predictors.base import Array, Scored, decide
+from flagprompt.predictors.base import Array, Predictor, Scored, decide
 from flagprompt.predictors.training_record import Stage
 from flagprompt.tasks import PVP, Example, Task, compute_metrics
 from flagprompt.training.settings import rows_digest
@@ -52,6 +52,15 @@ class Report:
         stages = [stage(*each, each[2].scores[student.checked]) for each in [*named, ("ensemble", None, ensemble)]]
         pattern = part.strategy.pvp.pattern if part.model.kind == "cloze" else None
         return [*stages, stage("student", pattern, TeacherScores(student.scores, 0, measured), student.scores)]
+
+    def without_stale_figures(self, finished: Predictor) -> Predictor:
+        """Drop a finished run's reported figures if they are of other rows. Its teachers are gone, so none are new."""
+        training = finished.training or {}
+        if self.reported and training.get("reported_rows") != rows_digest(self.reported):
+            log.warning("its stages were not measured on these rows of report_on; train it again with overwrite")
+            for stage in training.get("stages", []):
+                stage["reported"] = None
+        return finished
 
     def _metrics(self, rows: Sequence[Example], stage: TeacherScores) -> dict[str, float] | None:
         """None if there are no rows, or the stage has no scores for them, having finished before they were given."""
