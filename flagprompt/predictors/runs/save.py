@@ -17,6 +17,7 @@ from flagprompt import __version__
 from flagprompt.cloze import CollateStrategy
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import EncoderModel
+from flagprompt.models.soft_verbalizer_model import SoftVerbalizerModel
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.runs.manifest import (
@@ -30,6 +31,7 @@ from flagprompt.predictors.runs.manifest import (
     StoredPart,
     read_manifest,
 )
+from flagprompt.predictors.temperature import Temperature
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Task
 from flagprompt.utils.storage import Output, atomic, discard, locked
@@ -52,6 +54,7 @@ class Savable(Protocol):
 
     task: Task
     options: ScoringOptions
+    temperature: Temperature | None
     training: TrainingRecord | None
     trained_rows: frozenset[int]
 
@@ -132,6 +135,7 @@ def _write(predictor: Savable, models: list[Any], folder: Path) -> list[str | No
             for part in predictor.parts
         ],
         head=head,
+        temperature=predictor.temperature,
         is_exported=predictor.parts[0].is_exported,
         trained_rows=rows_file,
         training=None if predictor.training is None else dict(predictor.training),
@@ -198,4 +202,5 @@ def _describe(model: Any) -> StoredModel:
         checksum=model.adapter and model.files_checksum,
         encoder=model.config if isinstance(model, EncoderModel) else None,
         legacy_frame=model.tokenizer.form.legacy_frame,
+        soft_verbalizer=isinstance(model, SoftVerbalizerModel),
     )
