@@ -73,6 +73,7 @@ def test_the_student_learns_and_is_all_that_stays(tiny, tmp_path, method, kind, 
         80 if kind == "cloze" else 60,
     )
     assert predictor.training["stages"][-1]["fidelity"] > 0.9
+    assert load_run(tmp_path).temperature.value > 1
     assert predictor.evaluate(reviews(14)).trained_on == len(ROWS)
     assert [path.name for path in tmp_path.rglob("model.safetensors")] == ["model.safetensors"]
 
@@ -149,12 +150,13 @@ def test_a_student_that_was_stopped_in_format_1_goes_on_as_a_head(tiny, tmp_path
 
     with monkeypatch.context() as patch:
         patch.setattr(pet, "_student_or_teacher", as_then)
-        expected = probabilities(run(), ROWS)
+        expected = distillation.raw_scores(run(), ROWS)
     (tmp_path / "flagprompt.json").unlink()
     progress = tmp_path / "checkpoints/step-00000003/progress.json"
     progress.write_text(json.dumps(json.loads(progress.read_text()) | {"format": 1}))
     resumed = run(resume=True)
-    assert (resumed.model.kind, probabilities(resumed, ROWS)) == ("head", pytest.approx(expected, abs=1e-6))
+    assert (resumed.model.kind, resumed.temperature) == ("head", None)
+    assert distillation.raw_scores(resumed, ROWS) == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("method", ["pet", "ipet"])
