@@ -11,6 +11,7 @@ nav:
       - tasks.md
       - scoring.md
       - methods.md
+      - pet.md
       - training.md
       - experiments.md
       - distributed.md

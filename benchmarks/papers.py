@@ -30,7 +30,7 @@ def superglue(context: Context) -> None:
 
 
 def pet(context: Context) -> None:
-    _run_grids(context, "pet")
+    _run_grids(context, "pet-200", "pet", "pet-no-labels")
 
 
 def _run_grids(context: Context, *names: str, **variables: str) -> None:
@@ -57,7 +57,9 @@ def _percentages(metrics: dict[str, float]) -> str:
 
 
 def _shrink(context: Context, grid: dict[str, Any]) -> None:
-    grid |= {"models": [context.model(name) for name in grid["models"]], "shots": [1], "most_evaluation_rows": 4}
+    grid |= {"models": [context.model(name) for name in grid["models"]], "most_evaluation_rows": 4}
+    if all("train" in task for task in grid["tasks"]):
+        grid["shots"] = [1]
     if any("unlabeled" in task for task in grid["tasks"]):
         grid["most_unlabeled_rows"] = 16
     for options in (owner.get("options", {}) for owner in (grid, *grid["tasks"])):

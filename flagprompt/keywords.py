@@ -108,11 +108,12 @@ class FitKeywords(TrainingKeywords, total=False):
     temperature: float
     """pet, ipet: the temperature that softens the soft labels."""
     student: Literal["auto", "head", "cloze"]
-    """pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."""
+    """pet, ipet: cloze learns through the best teacher's pattern, and head under a classification head. auto is cloze,
+    and gives way to the best teacher if it fails its check."""
     student_steps: int | None
-    """pet, ipet: steps of distillation. Default: 3 epochs."""
+    """pet, ipet: steps of distillation. Default: set by the rows."""
     student_lr: float | None
-    """pet, ipet: the student's learning rate. Default: the teachers'."""
+    """pet, ipet: the student's learning rate. Default: lr, or twice the model's usual one."""
     generations: int
     """ipet: generations of models, counting the first."""
     growth: float
@@ -164,11 +165,12 @@ class EstimatorParameters:
     temperature: float = 2.0
     """pet, ipet: the temperature that softens the soft labels."""
     student: Literal["auto", "head", "cloze"] = "auto"
-    """pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."""
+    """pet, ipet: cloze learns through the best teacher's pattern, and head under a classification head. auto is cloze,
+    and gives way to the best teacher if it fails its check."""
     student_steps: int | None = None
-    """pet, ipet: steps of distillation. Default: 3 epochs."""
+    """pet, ipet: steps of distillation. Default: set by the rows."""
     student_lr: float | None = None
-    """pet, ipet: the student's learning rate. Default: the teachers'."""
+    """pet, ipet: the student's learning rate. Default: lr, or twice the model's usual one."""
     generations: int = 3
     """ipet: generations of models, counting the first."""
     growth: float = 5.0

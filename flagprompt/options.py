@@ -228,10 +228,14 @@ class MethodOptions(Options):
     )
     temperature: float = option(2.0, "pet, ipet: the temperature that softens the soft labels.", above=0)
     student: Literal["auto", "head", "cloze"] = option(
-        "auto", "pet, ipet: what is distilled. auto is a classification head, or for choice tasks and GLM, a cloze."
+        "auto",
+        "pet, ipet: cloze learns through the best teacher's pattern, and head under a classification head. auto is "
+        "cloze, and gives way to the best teacher if it fails its check.",
     )
-    student_steps: int | None = option(None, "pet, ipet: steps of distillation. Default: 3 epochs.", least=1)
-    student_lr: float | None = option(None, "pet, ipet: the student's learning rate. Default: the teachers'.", above=0)
+    student_steps: int | None = option(None, "pet, ipet: steps of distillation. Default: set by the rows.", least=1)
+    student_lr: float | None = option(
+        None, "pet, ipet: the student's learning rate. Default: lr, or twice the model's usual one.", above=0
+    )
     generations: int = option(3, "ipet: generations of models, counting the first.", least=2)
     growth: float = option(5.0, "ipet: the factor by which each generation's training set grows (d).", above=1)
     teacher_share: float = option(

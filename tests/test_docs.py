@@ -40,7 +40,9 @@ def without(arguments, *flags):
     return [word for before, word in zip(["", *arguments], arguments, strict=False) if not {before, word} & {*flags}]
 
 
-@pytest.mark.parametrize(("page", "evaluations"), [("README.md", 2), ("docs/own-data.md", 1), ("docs/methods.md", 0)])
+@pytest.mark.parametrize(
+    ("page", "evaluations"), [("README.md", 2), ("docs/own-data.md", 1), ("docs/methods.md", 0), ("docs/pet.md", 0)]
+)
 def test_commands(checkout, cli, page, evaluations):
     outputs = [cli(*arguments).out for block in blocks("sh", [ROOT / page]) for arguments in commands(block)]
     assert sum("\naccuracy: " in output for output in outputs) == evaluations

@@ -1,23 +1,32 @@
 """`flagprompt train`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import ModelName, TaskName, TrainFiles, UnlabeledFiles, check_timeout, refuse
+from flagprompt.cli.flags import ModelName, TaskName, UnlabeledFiles, check_timeout, refuse
 from flagprompt.cli.headings import DATA
 from flagprompt.cli.printing import print_training
-from flagprompt.cli.requests import check_descriptions, read_training, read_unlabeled
+from flagprompt.cli.requests import check_descriptions, named_task, read_training, read_unlabeled
+from flagprompt.errors import FlagpromptError
 from flagprompt.io.tables import options_for
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TaskOptions, TrainingOptions
-from flagprompt.tasks import sample_shots
+from flagprompt.tasks import Example, sample_shots
 
 
 def train(
     *,
-    train_files: TrainFiles,
+    train_files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--train",
+            metavar="FILE",
+            help="Rows, some or all with a label. Repeat it for several files. Only ipet can do without.",
+        ),
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")],
     task_name: TaskName = None,
     dev: Annotated[
@@ -48,7 +57,15 @@ def train(
     Only --train and --out are needed: the text and label columns are detected, and the method auto picks its models.
     """
     check_timeout(options)
-    task, rows = read_training(train_files, task_name, options_for(train_files, files, dev, unlabeled), task_options)
+    rows: Sequence[Example] = []
+    if train_files:
+        own = options_for(train_files, files, dev, unlabeled)
+        task, rows = read_training(train_files, task_name, own, task_options)
+    elif method == "ipet" and task_name is not None:
+        refuse(["shots"] * (shots is not None), "there is no --train to draw from")
+        task = named_task(task_name, task_options)
+    else:
+        raise FlagpromptError("give --train; only --method ipet, with a --task, learns with no labelled rows")
     if method == "supervised":
         refuse(task_options.changed().keys() & {"describe"}, "a classification head reads no label's words")
     elif method != "auto":

@@ -29,6 +29,7 @@ def fit(
     model: str | Path | None = None,
     dev: Any = None,
     unlabeled: Any = (),
+    report_on: Any = (),
     prompt: PromptOptions | None = None,
     auto: AutoOptions | None = None,
     settings: MethodOptions | None = None,
@@ -44,6 +45,8 @@ def fit(
         model: A hub name or a folder. By default, the method's own choice.
         dev: Labelled rows to measure the run on. They pick the best step of a method that trains weights.
         unlabeled: Rows to learn or calibrate on, as the method does.
+        report_on: For pet and ipet, labelled rows on which to measure each teacher, the ensemble and the student. They
+            decide nothing, so they may be test rows. The figures are in the predictor's `training["stages"]`.
         prompt: Some of the keywords, as an object that several calls can share. So are the next three.
         auto: The models that auto may use.
         settings: Settings that belong to particular methods, such as PET's temperature.
@@ -75,7 +78,7 @@ def fit(
         MethodOptions.given(settings, keywords),
     )
     dev, unlabeled = None if dev is None else task.examples(dev), task.examples(unlabeled, with_labels=False)
-    job = Job(task, model, task.examples(train), dev, unlabeled, *groups, options)
+    job = Job(task, model, task.examples(train), dev, unlabeled, *groups, options, task.examples(report_on))
     may_train = not isinstance(method, str) or traits_of(method).trains_weights
     taking_part = joining() if may_train and options.save_dir is not None else alone_unless_asked(options)
     with taking_part, keeping_random_state():
@@ -93,5 +96,7 @@ def _check(job: Job, method: str) -> None:
     check_data_options(job.options, job.task, job.dev is not None)
     if method == "auto" and current_launch() is not None:
         raise FlagpromptError("the method auto has no use for a launcher; try --method finetune")
+    if job.report_on and not traits_of(method).has_stages:
+        raise FlagpromptError(f"the method {method} has no stages to measure on report_on; evaluate its predictor")
     if job.unlabeled and not job.prompt.calibrate and traits_of(method).unlabeled == "calibrates if told":
         raise FlagpromptError(f"{method} uses unlabeled rows only to calibrate; add --calibrate, or leave them out")

@@ -24,6 +24,11 @@ class Traits(NamedTuple):
     def trains_weights(self) -> bool:
         return "steps" in self.options
 
+    @property
+    def has_stages(self) -> bool:
+        """Whether it trains teachers and then a student, and so takes rows to `report_on`."""
+        return "student" in self.options
+
 
 _RUN = frozenset({"seed", "save_dir", "overwrite"})
 _FROZEN = _RUN | PromptOptions.names()

@@ -46,6 +46,7 @@ class Job:
         auto: The models that auto may use.
         settings: Settings that belong to particular methods.
         options: How to train, and where to write the run.
+        report_on: Rows on which a method measures its stages, such as PET's teachers. They must decide nothing.
 
     Examples:
         >>> from flagprompt import Job, LabelLoss, fit, load_task
@@ -66,6 +67,7 @@ class Job:
     auto: AutoOptions
     settings: MethodOptions
     options: TrainingOptions
+    report_on: Sequence[Example] = ()
 
     def changed_options(self) -> dict[str, Any]:
         """Return the options of all four groups that are not at their defaults, by name."""

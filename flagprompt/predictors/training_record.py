@@ -21,6 +21,16 @@ class ChosenModel(TypedDict):
     shares: dict[str, float]
 
 
+class Stage(TypedDict):
+    """One of PET's teachers, their ensemble or the student, with the task's metrics on the rows that were given."""
+
+    name: str
+    pattern: str | None
+    fidelity: float  # how much of the ensemble's soft labels it explains, on the rows of the student's check
+    dev: dict[str, float] | None
+    reported: dict[str, float] | None  # on the rows of `report_on`
+
+
 class TrainingRecord(TypedDict, total=False):
     """How a predictor was trained. Which keys it has depends on the method."""
 
@@ -40,6 +50,12 @@ class TrainingRecord(TypedDict, total=False):
     """How many steps an overflow in fp16 cost."""
     teacher_weights: list[float]
     """pet and ipet: each teacher's weight in the soft labels."""
+    stages: list[Stage]
+    """pet and ipet: each teacher, then the ensemble, then the student."""
+    kept_stage: str
+    """pet and ipet: the name of the stage that the run is. That is the student, unless it failed its check."""
+    reported_rows: str
+    """pet and ipet: a hash of the rows on which the stages' `reported` figures were measured."""
     chose: list[ChosenModel]
     """auto: the models that it kept."""
     left_out: list[str]

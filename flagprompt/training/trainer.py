@@ -49,6 +49,7 @@ class EarlierStages(NamedTuple):
     recipe: dict[str, Any]  # all that decides the method's result, in place of this training's settings
     labelled: Sequence[Example]  # the rows whose own labels the method saw
     notes: TrainingRecord  # added to the run's training record
+    draft: Path | None = None  # where to write the run in place of `save_dir`, if the method checks it first
 
 
 class Trainer:
@@ -216,7 +217,9 @@ class Trainer:
                 "history": state.history,
                 **(earlier.notes if earlier else {}),
             }
-            if folder is not None:
+            if earlier is not None and earlier.draft is not None:
+                write_run(predictor, earlier.draft, ranks)
+            elif folder is not None:
                 write_run(predictor, folder, ranks)
                 log.info("saved the run in %s", folder)
 
