@@ -42,6 +42,32 @@ class Reference:
         logits = self.network(input_ids=ids[None], labels=labels[None]).logits[0]
         return logits.log_softmax(-1)[range(len(labels)), labels]
 
+    @torch.no_grad()
+    def stepwise(self, left, answer, right):
+        """The log-probabilities of the answer's tokens, when a masked model gets them surest first."""
+        encoded, start, end = self.split(left, answer, right)
+        ids, truth, found = encoded["input_ids"][0], encoded["input_ids"][0].clone(), []
+        ids[start:end] = self.tokenizer.mask_token_id
+        while masks := (ids == self.tokenizer.mask_token_id).nonzero()[:, 0].tolist():
+            table = self.network(**encoded).logits[0].log_softmax(-1)
+            surest = masks[table[masks, truth[masks]].argmax()]
+            found.append(table[surest, truth[surest]])
+            ids[surest] = truth[surest]
+        return torch.stack(found)
+
+    @torch.no_grad()
+    def written(self, left, count, right):
+        """What a masked model writes in so many masks, its surest token first, and the probability of that."""
+        encoded = self.tokenizer(f"{left}{self.tokenizer.mask_token * count}{right}", return_tensors="pt")
+        ids, probability = encoded["input_ids"][0], 1.0
+        blank = (ids == self.tokenizer.mask_token_id).nonzero()[:, 0].tolist()
+        masks = list(blank)
+        while masks:
+            shares, tokens = self.network(**encoded).logits[0].softmax(-1).max(-1)
+            surest = masks.pop(shares[masks].argmax())
+            ids[surest], probability = tokens[surest], probability * float(shares[surest])
+        return self.tokenizer.decode(ids[blank], skip_special_tokens=True), probability
+
     def probabilities(self, left, answers, right, reduce=torch.mean):
         scores = [self.token_scores(left, answer, right) for answer in answers]
         return softmax([float(reduce(tokens)) + after for tokens, after in scores])

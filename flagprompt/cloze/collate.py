@@ -6,7 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import replace
 from itertools import chain
+from random import Random
 from typing import ClassVar, Self
+
+from msgspec import structs
 
 from flagprompt.cloze.demonstrations import DemonstrationPool, encode_demonstration
 from flagprompt.cloze.filling import Template
@@ -15,15 +18,16 @@ from flagprompt.cloze.tokenization.tokenizer import TokenizerAdapter
 from flagprompt.cloze.truncation import encode_cut, encode_whole
 from flagprompt.errors import FlagpromptError, listing, located
 from flagprompt.io.cells import as_text
-from flagprompt.tasks import PVP, Example, Task
+from flagprompt.tasks import PVP, Choice, Example, Task
 from flagprompt.tasks.examples import check_choices
 from flagprompt.tasks.pattern import parse_pattern
 from flagprompt.tasks.pvp import Demonstration
 from flagprompt.utils.memory import without_collection
-from flagprompt.utils.reporting import counted
+from flagprompt.utils.reporting import counted, log
 
 _USUAL_MOST_TOKENS = 2048
 _ROWS_AT_ONCE = 2048
+_MOST_SPARE_MASKS = 3  # in training for free decoding, as in PET
 
 
 class CollateStrategy:
@@ -55,7 +59,8 @@ class CollateStrategy:
         self._answers = tuple(answer for phrases in answers for answer in phrases)
         self._answer_labels = tuple(label for label, phrases in enumerate(answers) for _ in phrases)
         self._longest_answer = max(map(len, self._answers), default=0)
-        self._prefix = self._encode_demonstrations(pvp.demonstrations)
+        self._is_free = pvp.decoding == "free" and tokenizer.form.is_masked
+        self._shown = self._encode_demonstrations(pvp.demonstrations)
 
     @property
     def scores_what_follows(self) -> bool:
@@ -73,25 +78,54 @@ class CollateStrategy:
 
     def batch(self, records: Iterable[Record]) -> Batch:
         """Group records that this strategy encoded."""
-        shared = max(len(self.tokenizer.frame.opening) + len(self._prefix) - 1, 0)
-        return Batch(tuple(records), self.pvp, self.task.kind, self.single_token, shared)
+        in_front = 0 if self.tokenizer.form.follows_lm_bff else len(self._shown)
+        shared = max(len(self.tokenizer.frame.opening) + in_front - 1, 0)
+        return Batch(tuple(records), self.pvp, self.task.kind, self.single_token, shared, is_free=self._is_free)
 
     def for_training(self, examples: Sequence[Example]) -> Batch:
-        """A batch in which each row's demonstrations are drawn from the other rows, so that none leaks its answer."""
-        if not self.pvp.demonstrations:
-            return self(examples)
-        pool = DemonstrationPool(self.task, self.pvp, examples)
-        records: list[Record] = []
-        for example in examples:
-            demonstrations = pool.like(self.pvp.demonstrations, without=example)
-            records += self._encode([example], self._encode_demonstrations(demonstrations))
-        return replace(self.batch(records), shared=0)
+        """Encode rows as the PVP has them trained on. `Batch.for_step` then gives each step's own.
+
+        A row's demonstrations come from the other rows, so that none leaks its answer. With free decoding, a row whose
+        first choice is wrong doesn't say what to write, and is left out.
+        """
+        pvp = self.pvp
+        pool = DemonstrationPool(self.task, pvp, examples) if pvp.demonstrations else None
+        rows = _with_right_first_choice(self.task, examples) if self._is_free else examples
+
+        def redraw(index: int, generator: Random) -> Record:
+            row = rows[index]
+            shown = self._encode_demonstrations(pool.like(pvp.demonstrations, row, generator)) if pool else []
+            [record] = self._encode([_swapped(row, pvp.swap) if pvp.swap and generator.random() < 0.5 else row], shown)
+            if self._is_free:  # it learns to write PAD in any masks that it doesn't need
+                spare = (self.tokenizer.get_command("PAD").id,) * generator.randint(0, _MOST_SPARE_MASKS)
+                record.answers = (record.answers[0] + spare,)
+            return _with_shared_masks(record) if pvp.shared_masks else record
+
+        # PET's hinge is on the mean over an answer's tokens, since one margin can't suit sums of every length.
+        score = "mean" if pvp.loss == "hinge" else pvp.score
+        batch = replace(self.batch([]), pvp=structs.replace(pvp, score=score, decoding="parallel"))
+        if not (pool or pvp.swap or self._is_free):
+            records = self.encode(rows)
+            return batch.of(map(_with_shared_masks, records) if pvp.shared_masks else records)
+        if pool:  # if a row can't fit beside some draw, that is an error now, and not in mid-training
+            longest = pool.longest_like(pvp.demonstrations, lambda each: len(self._encode_demonstrations([each])))
+            self._encode(rows, [0] * longest)
+        batch = replace(batch, shared=0, redraw=redraw)
+        return batch.of(redraw(index, Random(row.digest())) for index, row in enumerate(rows))
+
+    @property
+    def departs_from_format_1(self) -> bool:
+        """Whether version 0.1.0 trained on other tokens, so that a checkpoint of format 1 can't be resumed."""
+        tokenizer = self.tokenizer
+        has_space = tokenizer.form.follows_lm_bff and self.pvp.pattern.startswith("{mask}") and not self.task.is_choice
+        space_counts = has_space and tokenizer.encode(["the"]) != tokenizer.encode([" the"], [True])
+        return bool(self.pvp.demonstrations or space_counts)
 
     def encode(self, examples: Sequence[Example]) -> list[Record]:
         """One record for each example, in order."""
 
         def encode_from(start: int) -> list[Record]:
-            return self._encode(examples[start : start + _ROWS_AT_ONCE], self._prefix)
+            return self._encode(examples[start : start + _ROWS_AT_ONCE], self._shown)
 
         if len(examples) <= _ROWS_AT_ONCE:
             return encode_from(0)
@@ -103,27 +137,29 @@ class CollateStrategy:
         """Their token ids, joined. Each demonstration, and the input, gets an equal share of `max_length`."""
         if not demonstrations:
             return []
-        limit, is_choice = self.max_length // (len(demonstrations) + 1), self.task.is_choice
-        with located(f"{counted(len(demonstrations), 'demonstration')} within max_length {self.max_length}"):
+        limit, is_choice = self.max_length // (len(self.pvp.demonstrations) + 1), self.task.is_choice
+        with located(f"{counted(len(self.pvp.demonstrations), 'demonstration')} within max_length {self.max_length}"):
             return [
                 token
                 for each in demonstrations
                 for token in encode_demonstration(self.tokenizer, self._template, each, limit, is_choice)
             ]
 
-    def _encode(self, examples: Sequence[Example], prefix: list[int]) -> list[Record]:
+    def _encode(self, examples: Sequence[Example], shown: list[int]) -> list[Record]:
+        """`shown` has the demonstrations' tokens."""
         tokenizer, task, template = self.tokenizer, self.task, self._template
-        room, start = self.max_length - len(prefix), len(tokenizer.frame.opening)
+        room, start = self.max_length - len(shown), len(tokenizer.frame.opening)
         rows = [template.texts(example) for example in examples]
         answers, labels, width, count = self._answers, self._answer_labels, self._longest_answer, len(task.outcomes)
         records, is_choice = [], task.is_choice
         for example, encoded in zip(examples, encode_whole(tokenizer, rows, template.blank, room), strict=True):
             try:
                 if is_choice:
-                    answers = _encode_choices(tokenizer, example, template.fill(example).lead)
+                    choices = example.choices[:1] if self._is_free else example.choices
+                    answers = _encode_choices(tokenizer, choices, template.fill(example).lead)
                     outcomes = {label: index for index, label in enumerate(task.outcomes_of(example))}
-                    labels = tuple(outcomes[choice.label] for choice in example.choices)
-                    width, count = max(map(len, answers)), len(outcomes)
+                    labels = tuple(outcomes[choice.label] for choice in choices)
+                    width, count = max(map(len, answers)) + self._is_free * _MOST_SPARE_MASKS, len(outcomes)
                 blank_width = width if tokenizer.form.blank_width is None else tokenizer.form.blank_width
                 if encoded is None or encoded.length + blank_width > room:
                     encoded = encode_cut(tokenizer, template.fill(example), room, blank_width)
@@ -131,7 +167,10 @@ class CollateStrategy:
             except FlagpromptError as error:
                 raise FlagpromptError(f"{example.place or 'an example'}: {error}") from None
             before, after, cut = encoded
-            before = before[:start] + prefix + before[start:] if prefix else before
+            if shown and tokenizer.form.follows_lm_bff:
+                after = after + shown
+            elif shown:
+                before = before[:start] + shown + before[start:]
             records.append(Record(before, after, answers, labels, count, target, cut))
         return records
 
@@ -185,13 +224,12 @@ def collate_strategy(
         ('<s>It never came. This message is about', ' money')
     """
     pvp = pattern if isinstance(pattern, PVP) else task.pvp(pattern)
-    if task.is_choice:
-        return MultiTokenStrategy(task, tokenizer, pvp, _template(task, pvp, tokenizer), max_length)
     with located(f"pattern {pvp.pattern!r}"):
+        task.check_pvp(pvp)
         template = _template(task, pvp, tokenizer)
-        answers = _encode_verbalizer(task, pvp, tokenizer, template.lead)
+        answers = [] if task.is_choice else _encode_verbalizer(task, pvp, tokenizer, template.lead)
     # To score the text after the blank, a left-to-right model must be fed each answer whole.
-    if template.scores_what_follows:
+    if task.is_choice or template.scores_what_follows:
         return MultiTokenStrategy(task, tokenizer, pvp, template, max_length, answers)
     if pvp.score == "prefix":
         answers = _unique_prefixes(answers)
@@ -222,6 +260,26 @@ def _template(task: Task, pvp: PVP, tokenizer: TokenizerAdapter) -> Template:
     parts = parse_pattern(pvp.pattern, task.fields)
     words = [phrases[0] for phrases in pvp.phrases(task.outcomes)] if pvp.verbalizer else []
     return Template(parts, words if pvp.list_options else [], tokenizer, lists_choices=pvp.list_options and not words)
+
+
+def _with_right_first_choice(task: Task, examples: Sequence[Example]) -> list[Example]:
+    """The rows whose first choice is right, or has some share of a soft label."""
+    rows = [row for row in examples if (task.target(row) or (0, 0))[task.labels.index(row.choices[0].label)]]
+    why = 'with decoding = "free", the model learns to write the first choice of the rows in which that is right'
+    if not rows:
+        raise FlagpromptError(f"{why}, and there are none")
+    if len(rows) < len(examples):
+        log.info("left out %s: %s", counted(len(examples) - len(rows), "row"), why)
+    return rows
+
+
+def _swapped(example: Example, names: tuple[str, str]) -> Example:
+    first, second = names
+    return replace(example, fields={**example.fields, first: example.fields[second], second: example.fields[first]})
+
+
+def _with_shared_masks(record: Record) -> Record:
+    return replace(record, masks=max(map(len, record.answers)))
 
 
 def _unique_prefixes(answers: list[list[Answer]]) -> list[list[Answer]]:
@@ -266,17 +324,17 @@ def _encode_verbalizer(task: Task, pvp: PVP, tokenizer: TokenizerAdapter, lead: 
     return answers
 
 
-def _encode_choices(tokenizer: TokenizerAdapter, example: Example, lead: str | None) -> tuple[Answer, ...]:
+def _encode_choices(tokenizer: TokenizerAdapter, choices: Sequence[Choice], lead: str | None) -> tuple[Answer, ...]:
     """Real rows have choices with equal tokens or an unknown letter, so only an undecidable row is refused."""
-    check_choices(example.choices)
-    answers = _encode_answers(tokenizer, [choice.text for choice in example.choices], lead)
+    check_choices(choices)
+    answers = _encode_answers(tokenizer, [choice.text for choice in choices], lead)
     unknown_id = tokenizer.vocabulary.own.get("UNK")
-    for choice, answer in zip(example.choices, answers, strict=True):
+    for choice, answer in zip(choices, answers, strict=True):
         if not answer or (
             unknown_id in answer and not tokenizer.decode([t for t in answer if t != unknown_id]).strip()
         ):
             raise FlagpromptError(f"the model's tokenizer can't spell the answer {choice.text!r}")
-    texts = dict.fromkeys(choice.text for choice in example.choices)
+    texts = dict.fromkeys(choice.text for choice in choices)
     if len(set(answers)) == 1 and len(texts) > 1:
         raise FlagpromptError(f"the answers {listing(map(repr, texts))} all get the same tokens")
     return tuple(answers)

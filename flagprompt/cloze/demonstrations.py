@@ -1,7 +1,8 @@
-"""In-context demonstrations: labelled rows shown before an input (Brown et al., 2020; Gao et al., 2021)."""
+"""In-context demonstrations: labelled rows shown with an input (Brown et al., 2020; Gao et al., 2021)."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from heapq import nlargest
 from random import Random
 
 from flagprompt.cloze.filling import Template
@@ -36,23 +37,30 @@ class DemonstrationPool:
         """Sample `each` rows from every stratum, and shuffle them."""
         if not self._strata:
             raise FlagpromptError("demonstrations need labelled rows to be drawn from")
-        return self._draw(Counter(dict.fromkeys(self._strata, each)), Random(seed), None)
+        generator = Random(seed)
+        drawn = [row for stratum in sorted(self._strata) for row in self._sample(stratum, each, generator)]
+        generator.shuffle(drawn)
+        return tuple(drawn)
 
-    def like(self, others: Sequence[Demonstration], without: Example) -> tuple[Demonstration, ...]:
-        """Sample as many from each stratum as `others` has, leaving out the given row."""
+    def like(self, others: Sequence[Demonstration], without: Example, generator: Random) -> list[Demonstration]:
+        """Sample a row in place of each of `others`, from the same stratum, and never the given row."""
+        strata = [self._stratum(other.answer) for other in others]
+        drawn = {name: self._sample(name, count, generator, without) for name, count in Counter(strata).items()}
+        return [drawn[name].pop() for name in strata if drawn[name]]
+
+    def longest_like(self, others: Sequence[Demonstration], length: Callable[[Demonstration], int]) -> int:
+        """The greatest total length that `like` can give."""
         counts = Counter(self._stratum(other.answer) for other in others)
-        return self._draw(counts, Random(without.digest()), without)
+        return sum(sum(nlargest(count, map(length, self._strata[name]))) for name, count in counts.items())
 
     def _stratum(self, answer: str) -> str:
         return "" if self._is_choice else answer
 
-    def _draw(self, counts: Counter[str], generator: Random, without: Example | None) -> tuple[Demonstration, ...]:
-        drawn = []
-        for stratum, count in sorted(counts.items()):
-            spare = generator.sample(self._strata[stratum], min(count + 1, len(self._strata[stratum])))
-            drawn += [each for each in spare if without is None or each.fields != without.fields][:count]
-        generator.shuffle(drawn)
-        return tuple(drawn)
+    def _sample(
+        self, stratum: str, count: int, generator: Random, without: Example | None = None
+    ) -> list[Demonstration]:
+        spare = generator.sample(self._strata[stratum], min(count + 1, len(self._strata[stratum])))
+        return [each for each in spare if without is None or each.fields != without.fields][:count]
 
 
 def encode_demonstration(
@@ -64,7 +72,8 @@ def encode_demonstration(
     frame, is_instruction = tokenizer.frame, tokenizer.form.instruction
     lead = " " if is_instruction else row.lead
     answer, gap = tokenizer.encode([(lead or "") + shown.answer, "\n\n"], [lead is not None, True])
-    gap = frame.separator if tokenizer.form.has_segments else gap
+    if tokenizer.form.has_segments:
+        gap = frame.closing if tokenizer.form.follows_lm_bff else frame.separator
     limit += len(frame.opening) + len(frame.closing) - len(gap)
     [encoded] = encode_whole(tokenizer, [row.texts], len(row.before), limit)
     if encoded is None or encoded.length + len(answer) > limit:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -31,6 +31,7 @@ class Record:
     label_count: int
     target: tuple[float, ...] | None  # each label's target probability; None for an unlabeled row
     cut: tuple[tuple[str, int], ...] = ()  # each shortened field, with the tokens that it lost
+    masks: int | None = None  # how many masks a masked model reads every answer from; None for each answer's own length
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Batch(OfAKind):
     single_token: bool  # every record has the same answers, of one token each
     shared: int = 0  # the length of a prefix common to all records; it never includes the last token before a blank
     seed: int = 0  # the training step's, for an objective that draws at random
+    # Each record has one answer, scored by the log-probability that it is right. The other label gets the remainder.
+    is_free: bool = False
+    redraw: Callable[[int, Random], Record] | None = None  # encodes the training row at an index with new random draws
 
     def __len__(self) -> int:
         return len(self.records)
@@ -50,6 +54,13 @@ class Batch(OfAKind):
     def of(self, records: Iterable[Record]) -> Self:
         """A batch of other records, to be scored in the same way."""
         return replace(self, records=tuple(records))
+
+    def for_step(self, indices: Sequence[int], seed: int) -> Self:
+        """A training step's batch: the rows at these indices, with whatever is drawn anew at each step."""
+        step = replace(self, seed=seed, redraw=None)
+        if self.redraw is None:
+            return step.of(self.records[index] for index in indices)
+        return step.of(self.redraw(index, step.generator(self.records[index])) for index in indices)
 
     def generator(self, record: Record) -> Random:
         """A generator seeded by the step and the record, so that its draws don't depend on the micro-batches."""
@@ -63,6 +74,9 @@ class Batch(OfAKind):
         width = max(record.label_count for record in self.records)
         # Padding goes to one more column, which is dropped.
         labels = padded([record.answer_labels for record in self.records], width, scores.device)
+        if self.is_free:
+            both = scores.new_empty(len(self), 2).scatter(1, labels, scores)
+            return both.scatter(1, 1 - labels, (-scores.clamp(max=-1e-7).expm1()).log())
         merged = scores.new_full((len(self), width + 1), -math.inf)
         reduction = "amax" if self.is_choice else "mean"
         return merged.scatter_reduce(1, labels, scores, reduction, include_self=False)[:, :width]

@@ -119,7 +119,8 @@ class ClozeModel(Model):
             If they were asked for, its `states` are [examples, width] and its `logits` are [pairs, vocabulary].
         """
         if not (batch.single_token or states or logits_at or self.training):
-            rescored = self.family.rescore(batch, self.tokenizer, lambda layout: self._term_values(layout, [])[0])
+            with torch.no_grad():
+                rescored = self.family.rescore(batch, self.tokenizer, lambda *asked: self._logits(*asked, None)[0])
             if rescored is not None:
                 return ClozeOutput.of(batch, rescored.to(self.hardware.device))
 

@@ -71,5 +71,5 @@ def _shards(model: Model, options: ScoringOptions) -> Shards:
 def _one_short_pass(records: Batch) -> Batch:
     """The cheapest batch that takes exactly one forward pass, for a rank that has finished its own rows."""
     record = min(records.records, key=lambda each: len(each.before) + len(each.after))
-    pvp = PVP(records.pvp.pattern)  # drops stepwise decoding, which takes a pass for each token
+    pvp = PVP(records.pvp.pattern)  # drops any decoding that takes a pass for each token
     return replace(records, records=(replace(record, answers=record.answers[:1]),), pvp=pvp)

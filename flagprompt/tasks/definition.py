@@ -15,7 +15,7 @@ from flagprompt.tasks.benchmarks.readers import READERS
 from flagprompt.tasks.examples import Example, Label, label_key, loose_key
 from flagprompt.tasks.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind, OfAKind
 from flagprompt.tasks.label_sets import listed, split_labels
-from flagprompt.tasks.pattern import check_field_name, parse_pattern
+from flagprompt.tasks.pattern import Field, check_field_name, parse_pattern
 from flagprompt.tasks.pvp import PVP, check_types
 from flagprompt.utils import limits
 
@@ -67,14 +67,24 @@ class TaskDefinition(
             parse_pattern(self.head_input, self.fields)
         for index, pvp in enumerate(self.pvps):
             with located(f"PVP {index}"):
-                parse_pattern(pvp.pattern, self.fields)
-                for demonstration in pvp.demonstrations:
-                    if demonstration.fields.keys() != set(self.fields):
-                        raise FlagpromptError(f"a demonstration needs just the fields {listing(self.fields)}")
-                if not self.is_choice:
-                    pvp.phrases(self.outcomes)
-                elif pvp.verbalizer:
-                    raise FlagpromptError("a choice task takes its answers from each row, so it has no verbalizer")
+                self.check_pvp(pvp)
+
+    def check_pvp(self, pvp: PVP) -> None:
+        """Raise unless a PVP fits this task's fields, labels and kind."""
+        used = {part.name for part in parse_pattern(pvp.pattern, self.fields) if isinstance(part, Field)}
+        for demonstration in pvp.demonstrations:
+            if demonstration.fields.keys() != set(self.fields):
+                raise FlagpromptError(f"a demonstration needs just the fields {listing(self.fields)}")
+        if not self.is_choice:
+            pvp.phrases(self.outcomes)
+        elif pvp.verbalizer:
+            raise FlagpromptError("a choice task takes its answers from each row, so it has no verbalizer")
+        if pvp.decoding == "free" and not (self.is_choice and len(self.labels) == 2):
+            raise FlagpromptError('decoding = "free" is for a choice task with two labels')
+        if pvp.loss == "hinge" and not (self.is_choice or self.is_single_label):
+            raise FlagpromptError(f"the hinge loss is not for a {self.kind} task")
+        if pvp.swap and len(used.intersection(pvp.swap)) < 2:
+            raise FlagpromptError(f"swap must name two of the fields that the pattern uses: {listing(sorted(used))}")
 
     def _check_fields(self) -> None:
         if not self.fields or len(set(self.fields)) < len(self.fields):

@@ -46,10 +46,14 @@ class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         verbalizer: For each label, a phrase or a list of phrases. A choice task has none.
         score: How an answer's tokens are added up: their `mean`, their `sum`, or the sum over the `prefix` that
             tells it from the other answers.
-        decoding: Whether a masked model fills several masks in `parallel`, or `stepwise` as PET does.
+        decoding: Whether a masked model fills an answer's masks in `parallel` or `stepwise`, surest token first. With
+            `free`, it writes its own answer, and a row's first choice is right if the two match.
         list_options: Whether an instruction ends with the answers on offer.
         source: Whom to credit.
-        demonstrations: Solved rows that stand before every input.
+        demonstrations: Solved rows that are shown with every input.
+        loss: What `LabelLoss` computes: `cross-entropy`, or PET's `hinge` loss.
+        shared_masks: Whether in training a masked model reads all of a row's answers from the longest one's masks.
+        swap: Two fields whose texts change places in a random half of a row's training steps.
 
     Examples:
         >>> pvp = PVP("{text} It was {mask}.", {"negative": "terrible", "positive": ["great", "good"]})
@@ -60,13 +64,18 @@ class PVP(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pattern: str
     verbalizer: dict[str, str | list[str]] = {}
     score: Literal["mean", "sum", "prefix"] = "mean"
-    decoding: Literal["parallel", "stepwise"] = "parallel"
+    decoding: Literal["parallel", "stepwise", "free"] = "parallel"
     list_options: bool = True
     source: str = ""
     demonstrations: tuple[Demonstration, ...] = ()
+    loss: Literal["cross-entropy", "hinge"] = "cross-entropy"
+    shared_masks: bool = False
+    swap: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         check_types(self)
+        if self.decoding == "free" and (self.loss == "hinge" or self.shared_masks):
+            raise FlagpromptError('decoding = "free" trains on one answer a row, so it takes no loss or shared_masks')
 
     def phrases(self, labels: Sequence[Label]) -> list[list[str]]:
         """Each label's phrases, in the labels' order."""

@@ -14,6 +14,7 @@ from flagprompt.models import Model
 
 # Beta of the class-balanced loss (Cui et al., 2019). Rows of one label count less and less past 1 / (1 - beta) = 100.
 _BETA = 0.99
+_MARGIN = 1.0  # of PET's hinge loss
 
 
 class Objective(nn.Module, ABC):
@@ -77,7 +78,7 @@ class LabelLoss(Objective):
     """The default loss: softmax cross-entropy over the labels, or binary cross-entropy in a multi-label task.
 
     A regression target is a soft label between the two label words. Where several choices are right, the loss is on
-    the sum of their probabilities.
+    the sum of their probabilities. If the PVP has `loss = "hinge"`, it is the hinge loss of Schick and Schütze (2021).
 
     Args:
         label_weights: A weight for each of the task's labels, in order, for a single-label task. By default, none.
@@ -148,8 +149,20 @@ class LabelLoss(Objective):
         if batch.is_multi_label:
             scores = yes_scores(log_probabilities, scores.shape[1]) if batch.pvp.verbalizer else scores
             return functional.binary_cross_entropy_with_logits(scores, targets, reduction="sum")
+        weighted = targets if self.label_weights is None else targets * self.label_weights
+        if batch.pvp.loss == "hinge":
+            return _hinge(scores, targets, weighted)
         if batch.is_choice:
             return -log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1).sum()
-        if self.label_weights is not None:
-            targets = targets * self.label_weights
-        return -(targets * log_probabilities).sum()
+        return -(weighted * log_probabilities).sum()
+
+
+def _hinge(scores: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """The sum of the shortfalls from a margin between each right label and each wrong one. All are [examples, labels].
+
+    A row's right labels share its weight.
+    """
+    rows, right = targets.nonzero(as_tuple=True)  # [pairs]
+    shortfalls = (_MARGIN - scores[rows, right, None] + scores[rows]).relu()  # [pairs, labels]
+    is_wrong = targets[rows] < targets[rows, right, None]
+    return (shortfalls * is_wrong).sum(-1) @ (weights[rows, right] / targets.sum(-1)[rows])

@@ -1,5 +1,7 @@
 """Probabilities equal those of a plain transformers forward pass, with the fast paths on and off."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -116,31 +118,24 @@ def test_a_separator_starts_the_second_segment(tiny):
     np.testing.assert_allclose(probabilities(predictor, ["good food"]), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(("name", "score"), [("roberta", "sum"), ("bert", "mean")])
 @both_ways
-def test_stepwise_decoding_fills_the_surest_token_first(tiny):
-    reference = Reference(tiny("roberta"), MASKED)
-
-    @torch.no_grad()
-    def score(text, answer):
-        encoded, start, end = reference.split(f"{text} It was", answer, ".")
-        truth, ids = encoded["input_ids"][0].clone(), encoded["input_ids"]
-        ids[0, start:end] = reference.tokenizer.mask_token_id
-        open_positions, total = list(range(start, end)), 0
-        while open_positions:
-            table = reference.network(ids).logits[0].log_softmax(-1)
-            surest = max(open_positions, key=lambda position: table[position, truth[position]])
-            total += table[surest, truth[surest]]
-            ids[0, surest] = truth[surest]
-            open_positions.remove(surest)
-        return total / (end - start)
-
-    expected = np.concatenate([softmax([score(text, answer) for answer in MULTI.values()]) for text in TEXTS])
-    stepwise, parallel = (
-        probabilities(zero_shot(sentiment(verbalizer=MULTI, decoding=way), tiny("roberta"), RAW, FP32), TEXTS)
-        for way in ("stepwise", "parallel")
-    )
-    np.testing.assert_allclose(stepwise, expected, atol=1e-4)
-    assert np.abs(stepwise - parallel).max() > 1e-3
+def test_stepwise_decoding_fills_the_surest_token_first(tiny, name, score):
+    reference, reduce = Reference(tiny(name), MASKED), getattr(torch, score)
+    choices = [(f"{row.fields['text']} because", [choice.text for choice in row.choices]) for row in choice_rows()]
+    for make_task, rows, clozes in [
+        (partial(sentiment, verbalizer=MULTI), TEXTS, [(f"{text} It was", MULTI.values()) for text in TEXTS]),
+        (choice_task, choice_rows(), choices),
+    ]:
+        expected = [
+            softmax([reduce(reference.stepwise(left, each, ".")) for each in answers]) for left, answers in clozes
+        ]
+        stepwise, parallel = (
+            probabilities(zero_shot(make_task(decoding=way, score=score), tiny(name), RAW, FP32), rows)
+            for way in ("stepwise", "parallel")
+        )
+        np.testing.assert_allclose(stepwise, np.concatenate(expected), rtol=1e-4)
+        assert np.abs(stepwise / parallel - 1).max() > 1e-2
 
 
 @pytest.mark.parametrize("verbalizer", [SINGLE, MULTI])

@@ -71,7 +71,7 @@ class InputForm:
 
     @property
     def follows_lm_bff(self) -> bool:
-        """Whether a label word has a leading space even where it opens the input, as in Gao et al. (2021)."""
+        """Whether demonstrations follow the input, and a label word that opens it has a space (Gao et al., 2021)."""
         return self.is_masked and not self.legacy_frame
 
     @property

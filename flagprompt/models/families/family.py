@@ -13,9 +13,11 @@ from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.tokenization.vocabularies import Vocabulary, load_vocabulary
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import fastpaths
-from flagprompt.models.families.layout import Layout, Rows, Shape
+from flagprompt.models.families.layout import Layout, Rows, Shape, Slot
 from flagprompt.models.loading import check_none_missing, load_network
 from flagprompt.options import FormName
+
+Pass = Callable[[Layout, list[Slot]], Tensor]  # one forward pass, which gives [slots, vocabulary] logits
 
 # These models number positions from the padding id plus one, so they can use fewer than their config says.
 _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text"}
@@ -148,10 +150,10 @@ class Family(ABC):
         """
         return network(**inputs).logits
 
-    def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Callable[[Layout], Tensor]) -> Tensor | None:
+    def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Pass) -> Tensor | None:
         """Score a batch in several passes if its PVP's `decoding` calls for that, and otherwise return None.
 
-        `run` makes one pass over a layout, and gives its [terms] log-probabilities. The result is [examples, answers].
+        The result is [examples, answers]. Ranks may call `run` different numbers of times.
         """
         return None
 

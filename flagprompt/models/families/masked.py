@@ -1,6 +1,6 @@
 """Masked models (BERT, RoBERTa, ALBERT, DistilBERT, XLM-R, ModernBERT): an answer of n tokens stands as n masks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from flagprompt.cloze import Batch, InputForm, Record, TokenizerAdapter
 from flagprompt.cloze.tokenization.vocabularies import Vocabulary
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.families.family import Family, TensorPlan
-from flagprompt.models.families.layout import Layout, Rows, Shape, Term, text_inputs
+from flagprompt.models.families.family import Family, Pass, TensorPlan
+from flagprompt.models.families.layout import Layout, Rows, Shape, Slot, text_inputs
+from flagprompt.models.families.stepwise import score_freely, score_stepwise
 from flagprompt.models.fastpaths.readout import BERT_TYPES
 
 _COUNTS = ("num_attention_heads", "intermediate_size")
@@ -49,7 +50,7 @@ class Masked(Family):
         return super().logits(network, inputs)
 
     def shape(self, record: Record) -> Shape:
-        lengths = set(map(len, record.answers))
+        lengths = {record.masks or len(answer) for answer in record.answers}
         return Shape(len(lengths), len(record.before) + max(lengths) + len(record.after))
 
     def lay_out(self, batch: Batch, tokenizer: TokenizerAdapter) -> Layout:
@@ -61,10 +62,10 @@ class Masked(Family):
             layout.blanks.append((len(rows), start))
             row_of_length: dict[int, int] = {}
             for index, answer in enumerate(record.answers):
-                if len(answer) not in row_of_length:
-                    row_of_length[len(answer)] = len(rows)
-                    rows.append(record.before + [mask] * len(answer) + record.after)
-                slots = [(row_of_length[len(answer)], start + offset) for offset in range(len(answer))]
+                if (length := record.masks or len(answer)) not in row_of_length:
+                    row_of_length[length] = len(rows)
+                    rows.append(record.before + [mask] * length + record.after)
+                slots = [(row_of_length[length], start + offset) for offset in range(len(answer))]
                 layout.add_terms(example, index, answer, slots, len(answer))
         layout.inputs = encoder_inputs(rows, tokenizer, self.config)
         return layout
@@ -75,35 +76,13 @@ class Masked(Family):
         inputs = {"input_ids": rows.ids, "attention_mask": rows.mask}
         return with_token_types(inputs, tokenizer, self.config), rows.blanks
 
-    def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Callable[[Layout], Tensor]) -> Tensor | None:
-        """PET's decoding: fill in the answer's most probable token, and run again for the rest."""
-        if batch.pvp.decoding != "stepwise":
+    def rescore(self, batch: Batch, tokenizer: TokenizerAdapter, run: Pass) -> Tensor | None:
+        def read(rows: Sequence[Sequence[int]], slots: list[Slot]) -> Tensor:
+            return run(Layout(False, encoder_inputs(rows, tokenizer, self.config)), slots).log_softmax(-1)
+
+        if batch.pvp.decoding == "parallel":
             return None
-        mask = tokenizer.get_command("MASK").id
-        scores = torch.zeros(len(batch), max(len(record.answers) for record in batch.records))
-        for index in range(scores.shape[1]):
-            answers = {
-                example: record.answers[index]
-                for example, record in enumerate(batch.records)
-                if index < len(record.answers)
-            }
-            filled = {example: [mask] * len(answer) for example, answer in answers.items()}
-            while pending := [example for example, tokens in filled.items() if mask in tokens]:
-                layout, rows = Layout(is_mean=False), []
-                for row, example in enumerate(pending):
-                    record = batch.records[example]
-                    rows.append(record.before + filled[example] + record.after)
-                    layout.terms += [
-                        Term(example, offset, (row, len(record.before) + offset), token, 1.0)
-                        for offset, token in enumerate(answers[example])
-                        if filled[example][offset] == mask
-                    ]
-                layout.inputs = encoder_inputs(rows, tokenizer, self.config)
-                ranked = sorted(zip(run(layout).tolist(), layout.terms, strict=True))
-                for example, (value, term) in {term.example: (value, term) for value, term in ranked}.items():
-                    filled[example][term.answer] = term.token
-                    scores[example, index] += value / (len(answers[example]) if batch.pvp.score == "mean" else 1)
-        return scores
+        return (score_freely if batch.is_free else score_stepwise)(batch, tokenizer, read)
 
 
 def encoder_inputs(rows: Sequence[Sequence[int]], tokenizer: TokenizerAdapter, config: Any) -> dict[str, Tensor]:
