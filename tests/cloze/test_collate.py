@@ -73,6 +73,20 @@ def test_a_run_of_format_1_keeps_its_opening_label_word_without_a_space(tiny, tm
     assert answers == ["ĠYes", "ĠYes", "Yes", "Yes"]
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("roberta", {}, False),
+        ("roberta", {"pattern": "{mask}: {text}"}, True),
+        ("bert", {"pattern": "{mask}: {text}"}, False),
+        ("gpt2", {"pattern": "{mask}: {text}"}, False),
+        ("gpt2", {"demonstrations": [{"fields": {"text": "bad"}, "answer": "terrible"}]}, True),
+    ],
+)
+def test_a_strategy_knows_whether_format_1_was_trained_on_other_tokens(tokenizer, name, settings, expected):
+    assert collate_strategy(sentiment(**settings), tokenizer(name)).departs_from_format_1 == expected
+
+
 def test_the_answers_choose_the_strategy(tokenizer):
     def name(model, task):
         return collate_strategy(task, tokenizer(model)).name
