@@ -96,17 +96,17 @@ class CollateStrategy:
             row = rows[index]
             shown = self._encode_demonstrations(pool.like(pvp.demonstrations, row, generator)) if pool else []
             [record] = self._encode([_swapped(row, pvp.swap) if pvp.swap and generator.random() < 0.5 else row], shown)
-            if self._is_free:  # it learns to write PAD in any masks that it doesn't need
-                spare = (self.tokenizer.get_command("PAD").id,) * generator.randint(0, _MOST_SPARE_MASKS)
-                record.answers = (record.answers[0] + spare,)
+            if self._is_free:
+                # PET has PAD written in the spare masks, but RoBERTa is very slow to learn a token that it never wrote.
+                [[*_, full_stop]] = self.tokenizer.encode(["."], [True])
+                record.answers = (record.answers[0] + (full_stop,) * generator.randint(0, _MOST_SPARE_MASKS),)
             return _with_shared_masks(record) if pvp.shared_masks else record
 
         # PET's hinge is on the mean over an answer's tokens, since one margin can't suit sums of every length.
         score = "mean" if pvp.loss == "hinge" else pvp.score
-        batch = replace(self.batch([]), pvp=structs.replace(pvp, score=score, decoding="parallel"))
+        batch = replace(self(rows), pvp=structs.replace(pvp, score=score, decoding="parallel"))
         if not (pool or pvp.swap or self._is_free):
-            records = self.encode(rows)
-            return batch.of(map(_with_shared_masks, records) if pvp.shared_masks else records)
+            return batch.of(map(_with_shared_masks, batch.records)) if pvp.shared_masks else batch
         if pool:  # if a row can't fit beside some draw, that is an error now, and not in mid-training
             longest = pool.longest_like(pvp.demonstrations, lambda each: len(self._encode_demonstrations([each])))
             self._encode(rows, [0] * longest)

@@ -120,7 +120,7 @@ class ClozeModel(Model):
         """
         if not (batch.single_token or states or logits_at or self.training):
             with torch.no_grad():
-                rescored = self.family.rescore(batch, self.tokenizer, lambda *asked: self._logits(*asked, None)[0])
+                rescored = self.family.rescore(batch, self.tokenizer, lambda *asked: self._logits(*asked)[0])
             if rescored is not None:
                 return ClozeOutput.of(batch, rescored.to(self.hardware.device))
 
@@ -160,13 +160,13 @@ class ClozeModel(Model):
         The slots start with `first`, in that order, and go on with the terms' others.
         """
         slots = first + sorted({term.slot for term in layout.terms}.difference(first))
-        logits, read = self._logits(layout, slots, None)
+        logits, read = self._logits(layout, slots)
         index_of = {slot: index for index, slot in enumerate(slots)}
         rows = self._tensor([index_of[term.slot] for term in layout.terms])
         tokens = self._tensor([term.token for term in layout.terms])
         return logits.log_softmax(-1)[rows, tokens], logits, read
 
-    def _logits(self, layout: Layout, slots: list[Slot], tokens: Tensor | None) -> tuple[Tensor, Readout]:
+    def _logits(self, layout: Layout, slots: list[Slot], tokens: Tensor | None = None) -> tuple[Tensor, Readout]:
         inputs = {name: sent(tensor, self.hardware.device) for name, tensor in layout.inputs.items()}
         inputs |= {name: each.to(self.hardware.dtype) for name, each in inputs.items() if each.is_floating_point()}
         if layout.prefix:

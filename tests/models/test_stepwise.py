@@ -13,6 +13,7 @@ from flagprompt import (
     export_onnx,
     fit,
     load_run,
+    load_task,
     zero_shot,
 )
 from flagprompt.models.families.stepwise import name_the_same
@@ -108,3 +109,11 @@ def test_scores_that_are_not_finite_are_an_error(tiny):
     for task, rows in [(choice_task(decoding="stepwise"), choice_rows()), (referent_task(), referent_rows())]:
         with pytest.raises(FlagpromptError, match="not finite"):
             zero_shot(task, model, RAW, FP32).predict(rows)
+
+
+@pytest.mark.slow
+def test_stepwise_decoding_keeps_its_lead_on_copa(data, all_threads):
+    """These are the tuning rows. It has 64.0% on them, and parallel decoding has 59.5%."""
+    rows = load_task("copa").read(data / "superglue/COPA/more.jsonl")
+    predictor = zero_shot("copa", "FacebookAI/roberta-base", PromptOptions(pattern=(2,)), FP32)
+    assert predictor.evaluate(rows).metrics["accuracy"] > 0.63

@@ -87,8 +87,7 @@ def test_free_decoding_trains_on_true_rows_with_spare_masks(model, caplog):
     assert len(records) == 3
     assert "left out 3 rows" in caplog.text
     steps = {batch.records[0].answers[0]: batch for batch in (records.for_step([0], seed) for seed in range(40))}
-    tokens, pad = model.tokenizer.encode(["the cat"])[0], model.tokenizer.get_command("PAD").id
-    assert steps.keys() == {(*tokens, *[pad] * spare) for spare in range(4)}
+    assert steps.keys() == {tuple(model.tokenizer.encode(["the cat" + "." * spare])[0]) for spare in range(4)}
     reference = Reference(model.source.folder, MASKED)
     for answer, batch in steps.items():
         [expected] = from_masks(reference, "the cat was wet It was", [list(answer)], len(answer))
