@@ -98,7 +98,7 @@ class FitKeywords(TrainingKeywords, total=False):
     fast: bool
     """Use only a small sentence encoder: several times as fast, and less accurate."""
     demonstrations: int
-    """Solved rows of each label that stand before every input."""
+    """Solved rows of each label that are shown with every input."""
     repetitions: int
     """pet, ipet: models for each pattern."""
     weighting: Literal["accuracy", "uniform"]
@@ -155,7 +155,7 @@ class EstimatorParameters:
     fast: bool = False
     """Use only a small sentence encoder: several times as fast, and less accurate."""
     demonstrations: int = 0
-    """Solved rows of each label that stand before every input."""
+    """Solved rows of each label that are shown with every input."""
     repetitions: int = 1
     """pet, ipet: models for each pattern."""
     weighting: Literal["accuracy", "uniform"] = "accuracy"

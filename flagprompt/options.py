@@ -215,7 +215,7 @@ class MethodOptions(Options):
         {'repetitions': 3}
     """
 
-    demonstrations: int = option(0, "Solved rows of each label that stand before every input.", least=0)
+    demonstrations: int = option(0, "Solved rows of each label that are shown with every input.", least=0)
     repetitions: int = option(1, "pet, ipet: models for each pattern.", least=1)
     weighting: Literal["accuracy", "uniform"] = option(
         "accuracy", "pet, ipet: how teachers are weighted. accuracy is their pattern's accuracy before training."

@@ -36,13 +36,25 @@ from flagprompt.cloze import head_strategy
 from flagprompt.models import Hardware
 from flagprompt.parallel.config import Config
 from flagprompt.parallel.shards import Shards
-from samples import MULTI, choice_rows, choice_task, probabilities, reviews, sentiment, two_patterns
+from samples import (
+    MULTI,
+    choice_rows,
+    choice_task,
+    probabilities,
+    referent_rows,
+    referent_task,
+    reviews,
+    sentiment,
+    two_patterns,
+)
 
 TASKS = {
     "single": (sentiment(), reviews(13)),
     "multi": (sentiment(verbalizer=MULTI), reviews(13)),
     "stepwise": (sentiment(verbalizer=MULTI, decoding="stepwise"), reviews(13)),
     "choice": (choice_task(), choice_rows() * 4 + choice_rows()[:1]),
+    "hinge": (choice_task(decoding="stepwise", loss="hinge", shared_masks=True), choice_rows() * 4 + choice_rows()[:1]),
+    "free": (referent_task(), referent_rows() * 2 + referent_rows()[:1]),
     "head": (sentiment(), reviews(13)),
 }
 

@@ -56,6 +56,20 @@ def choice_rows():
     return [Example({"text": text}, label, tuple(Choice(o, o) for o in options)) for text, options, label in rows]
 
 
+def referent_task(**settings):
+    pvp = PVP("{text} It was {mask}.", **{"decoding": "free"} | settings)
+    return Task(name="who", kind="choice", fields=("text",), choices=("a", "b"), labels=(False, True), pvps=(pvp,))
+
+
+def referent_rows():
+    """As WSC's: the first choice is the candidate, and the label says whether it is what the text is about."""
+    return [
+        Example({"text": f"{subject} was {state}"}, candidate == subject, (Choice(candidate, True), Choice("x", False)))
+        for subject, state in [("the cat", "wet"), ("rain", "good"), ("the very wet dog", "not very bad")]
+        for candidate in (subject, "the food")
+    ]
+
+
 def probabilities(predictor, inputs):
     """Every probability of every row, in one flat array."""
     return np.array([value for each in predictor.predict(inputs) for value in each.probabilities.values()])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -46,9 +46,8 @@ class Loop:
         with progress("training", schedule.steps, state.step) as advance, stopping as is_told_to_stop:
             self._call("on_train_begin")
             for step in range(state.step + 1, schedule.steps + 1):
-                batch = records.of(records.records[index] for index in schedule.indices(step))
                 seed, lr = schedule.step_seed(step), schedule.learning_rate(step, state.skipped_steps)
-                result = self.engine.step(replace(batch, seed=seed), lr, seed)
+                result = self.engine.step(records.for_step(schedule.indices(step), seed), lr, seed)
                 state.step, is_last = step, step == schedule.steps
                 self._record_step(result, is_last)
                 self._call("on_step_end", result.loss)

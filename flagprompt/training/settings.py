@@ -46,6 +46,7 @@ def describe(
         "model_files": model.checksum,
         "frozen_parameters": digest(frozen) if frozen else None,
         "input": [strategy.name, "instruction" if strategy.tokenizer.form.instruction else "cloze"],
+        "input_format": FORMAT if strategy.departs_from_format_1 else None,
         "task": task_digest(strategy.task),
         "pvp": strategy.pvp,
         "max_length": strategy.max_length,

@@ -43,6 +43,7 @@ TWO_RANKS = {
         for name in ("glm", "gpt2", "t5", "albert")
     },
     "zero-3-single": ("llama", {"task": "single", "dev": True}, zero(3)),
+    **{f"zero-3-{task}": ("bert", {"task": task, "dev": True}, zero(3)) for task in ("hinge", "free")},
     "zero-3-head": ("bert", {"task": "head"}, zero(3)),
     **{f"objective-{stage}": ("bert", BY_TOKENS, zero(stage)) for stage in (0, 2, 3)},
     **{f"split-{name}": (name, {}, SPLIT) for name in PLANNED},
@@ -64,6 +65,7 @@ METHODS = {
     "soft-verbalizer-split": ("llama", {"name": "soft-verbalizer", "peft": "lora"}, SPLIT),
     "t-few-zero-3": ("flan", {"name": "t-few"}, zero(3)),
     "demonstrations": ("llama", {"name": "finetune", "demonstrations": 1}, zero(1)),
+    "demonstrations-after": ("bert", {"name": "finetune", "demonstrations": 1}, zero(3)),
     **{
         f"lora-split-{name}": (name, {"name": "finetune", "peft": "lora"}, SPLIT)
         for name in ("bert", "gpt2", "t5", "glm")
