@@ -14,22 +14,41 @@ import flagprompt.methods.auto  # noqa: F401 (so that no timing includes the imp
 from benchmarks.context import BERT, Context
 from benchmarks.measuring import in_own_process, timed
 from benchmarks.peers import ask_peer
-from flagprompt import Example, Task, fit, read_labelled
+from flagprompt import Example, Task, fit, load_task, read_labelled
+from flagprompt.methods.auto.candidates import ENCODER_LANGUAGES
 from flagprompt.predictors.analysis import analyse
+from flagprompt.predictors.languages import other_language
 from flagprompt.predictors.single import TorchScorer
 from flagprompt.tasks.data.infer_task import new_task
 
 SINGLE_LABEL = ("sst5", "cr", "emotion", "agnews", "trec", "banking77")
 SETS = (*SINGLE_LABEL, "goemotions")
+HARDER = ("imdb", "gnad", "tweets-de", "tweets-ar")
+# The built-in tasks in English, with the file that each is evaluated on.
+ENGLISH_BENCHMARKS = {
+    **{
+        name.lower().replace("-", ""): f"glue/{name}/dev.tsv"
+        for name in ("CoLA", "MRPC", "QNLI", "QQP", "SST-2", "STS-B", "WNLI")
+    },
+    **{name.lower(): f"superglue/{name}/val.jsonl" for name in ("BoolQ", "CB", "COPA", "MultiRC", "RTE", "WiC", "WSC")},
+    "mnli": "glue/MNLI/dev_matched.tsv",
+    "record": "superglue/ReCoRD/dev32.jsonl",
+    "axb": "superglue/AX-b/AX-b.jsonl",
+    "axg": "superglue/AX-g/AX-g.jsonl",
+}
 SETFIT_MODEL = "sentence-transformers/paraphrase-mpnet-base-v2"
 SETFIT_MOST_STEPS = {"banking77": 150, "goemotions": 150}
 
 
 def _load(context: Context, name: str, sample: int = 0) -> tuple[Task, list[Example], list[Example]]:
     """A set's task, one of its training samples, and its test rows."""
-    folder, train = (f"fewshot/{name}", f"train-{sample}") if name in SINGLE_LABEL else (f"multilabel/{name}", "train")
-    task, rows = read_labelled(context.data / folder / f"{train}.csv")
-    return task, rows, context.read(task, f"{folder}/test.csv")
+    train = "train" if name == "goemotions" else f"train-{sample}"
+    task, rows = read_labelled(context.data / _folder(name) / f"{train}.csv")
+    return task, rows, context.read(task, f"{_folder(name)}/test.csv", context.rows)
+
+
+def _folder(name: str) -> str:
+    return f"{'fewshot' if name in SINGLE_LABEL else 'harder' if name in HARDER else 'multilabel'}/{name}"
 
 
 class Outcome(NamedTuple):
@@ -53,10 +72,35 @@ def accuracy(context: Context) -> None:
         _summarize(context, "the six sets", [run for name in SINGLE_LABEL for run in outcomes[name]])
 
 
+def harder(context: Context) -> None:
+    """Long texts and other languages, from the first training sample of each set."""
+    for name in context.selected(HARDER):
+        run = _fit_and_test(context, name, sample=0)
+        context.report(f"{name}, with {run.models}", f"{run.score:.1f}")
+
+
+def languages(context: Context) -> None:
+    """How many test rows get no label for their language. That needs no model, only the list of what a run reads."""
+    english = {name: _load(context, name)[2] for name in (*SETS, "imdb")}
+    english |= {name: context.read(load_task(name), path) for name, path in ENGLISH_BENCHMARKS.items()}
+    lost = {name: sum(bool(other_language(row)) for row in rows) for name, rows in english.items()}
+    for name, rows in english.items():
+        title = f"{name}: no label, of {len(rows):,} English rows"
+        context.compare(title, lost[name] / len(rows), "{:.2%}", most=0.005)
+    context.report("all English rows: no label", f"{sum(lost.values())} of {sum(map(len, english.values())):,}")
+    others = {name: _load(context, name)[2] for name in HARDER[1:]}
+    others["tnews"] = context.read(load_task("tnews"), "clue/tnews/dev.json")
+    for name, rows in others.items():
+        by_english = fmean(bool(other_language(row)) for row in rows)
+        by_multilingual = fmean(bool(other_language(row, ENCODER_LANGUAGES)) for row in rows)
+        context.report(f"{name}: no label from an English run", f"{by_english:.1%}")
+        context.report(f"{name}: no label from a multilingual run", f"{by_multilingual:.1%}")
+
+
 def _fit_and_test(context: Context, name: str, sample: int) -> Outcome:
     task, train, test = _load(context, name, sample)
-    has_unlabeled = context.unlabeled and name in SINGLE_LABEL
-    unlabeled = context.read(task, f"fewshot/{name}/unlabeled.csv") if has_unlabeled else ()
+    has_unlabeled = context.unlabeled and name != "goemotions"
+    unlabeled = context.read(task, f"{_folder(name)}/unlabeled.csv") if has_unlabeled else ()
     predictor = fit(task, train, unlabeled=unlabeled, **context.auto_options(context.fast))
     predictions, estimate = predictor.predict(test), predictor.training["estimate"]
     score = predictor.evaluate(test, predictions=predictions).metrics[task.metric_names[0]]

@@ -103,8 +103,9 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
         """Get ready to predict from the labels' names alone, with no examples.
 
         Args:
-            labels: The labels. Their names should say what they mean, or else their `descriptions`.
-            unlabeled: Texts to calibrate on.
+            labels: The labels. Their names should say what they mean, or else their `descriptions`. The models are
+                picked for their language.
+            unlabeled: Texts to calibrate on. They also show which other languages to expect.
 
         Returns:
             The classifier.
@@ -128,7 +129,8 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
             X: Rows in any form that `fit` takes.
 
         Returns:
-            Labels in the form that `fit` got them. With `abstain`, a row in doubt gets None.
+            Labels in the form that `fit` got them. Even a blank row gets one, as does a row in a language that the
+            models can't read: `predictions` tells them apart. With `abstain`, a row in doubt gets None.
         """
         labels = [None if self.abstain and each.doubt else each.forced for each in self.predictions(X)]
         chosen = [label if label is None or isinstance(label, tuple) else (label,) for label in labels]

@@ -29,7 +29,7 @@ def label_counts(task: Task, examples: Sequence[Example]) -> str:
 def label_text(label: object, probability: float | None) -> str:
     """A predicted label with its probability, such as `billing (0.93)`."""
     if label is None:
-        return "nothing, for lack of text"
+        return "no label"
     return as_text(label) + ("" if probability is None else f" ({probability:.2f})")
 
 

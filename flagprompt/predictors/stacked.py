@@ -4,19 +4,22 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
 from flagprompt.cloze import Batch
 from flagprompt.cloze.records import yes_scores
 from flagprompt.options import ScoringOptions
-from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, log_softmax
+from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, ScorerOutput, log_softmax
+from flagprompt.predictors.languages import other_language
+from flagprompt.predictors.windows import WindowBatch, Windowed, encode_windows, window_limit
+from flagprompt.tasks import Example
 
 # One model's passes over a row: one for a cloze or a text's embedding, and two for the embeddings of a pair.
 FeatureExtractor = Sequence[Scorer]
-# By the extractor's index and the feature's name, such as "0.scores" or "1.embedding". Each is [rows, width].
-Features = Mapping[str, Array]
+# By the extractor's index and the feature's name, such as "0.scores" or "1.embedding". Each is [windows, width].
+Features = Mapping[str, Windowed]
 
 # The key in a stored run for each of a Head's own arrays.
 _HEAD_KEYS = {
@@ -25,6 +28,7 @@ _HEAD_KEYS = {
     "held_out_ood_scores": "typical",
     "labels_compete": "labels_compete",
 }
+_FALLBACK = "fallback:"  # opens the keys of a head's fallback
 
 
 @dataclass
@@ -43,10 +47,11 @@ class HeadTerm:
     def scaled(self, feature: Array) -> Array:
         return feature if self.mean is None else ((feature - self.mean) * self.scale).astype(np.float32)
 
-    def scores(self, feature: Array) -> Array:
+    def scores(self, feature: Windowed) -> Array:
         """[rows, labels]"""
-        inputs = self.scaled(feature) if self.centres is None else rbf_kernel(self.scaled(feature), self.centres)
-        return inputs * self.weights if self.weights.ndim == 1 else inputs @ self.weights
+        scaled = self.scaled(feature.values)
+        inputs = scaled if self.centres is None else rbf_kernel(scaled, self.centres)
+        return feature.holding(inputs * self.weights if self.weights.ndim == 1 else inputs @ self.weights).pooled()
 
 
 @dataclass
@@ -60,11 +65,26 @@ class Head:
     held_out_ood_scores: Array = field(default_factory=lambda: np.zeros(0))
     # Set for a zero-shot multi-label head. It has learnt no threshold, so a label is on by its share of a softmax.
     labels_compete: Array = field(default_factory=lambda: np.zeros(1, dtype=bool))
+    in_windows: bool = False  # whether a long row is read in windows, or else cut
+    languages: frozenset[str] | None = None  # those that its models read, as ISO 639 codes; None for any
+    fallback: "Head | None" = None  # a head on the multilingual models alone, for rows in other languages
 
     def scores(self, features: Features) -> Array:
         """[rows, labels]"""
         scores = self.bias + sum(term.scores(features[name]) for name, term in sorted(self.terms.items()))
         return yes_scores(log_softmax(scores), len(self.bias)) if self.labels_compete.any() else scores
+
+    def scored(self, features: Features, rows: Sequence[Example], cut: Array) -> list[Scored]:
+        """Each row's scores, by this head if its models read the row's language, and else by its fallback."""
+        scores = self.scores(features)
+        p_values = self.p_values(features, scores)
+        fits = [None] * len(rows) if p_values is None else p_values.tolist()
+        unread = [None if self.languages is None else other_language(row, self.languages) for row in rows]
+        own = list(map(Scored, scores, cut.tolist(), fits, unread))
+        if self.fallback is None or not any(unread):
+            return own
+        others = self.fallback.scored(features, rows, cut)
+        return [other if each.unread_language else each for each, other in zip(own, others, strict=True)]
 
     def p_values(self, features: Features, scores: Array) -> Array | None:
         """Conformal p-values of being in distribution, [rows]: the share of held-out rows that were less typical.
@@ -75,7 +95,7 @@ class Head:
             return None
         best = scores.argmax(axis=1)
         distances = [
-            np.square(term.scaled(features[name]) - term.centroids[best]).sum(axis=1)
+            centroid_distances(features[name].holding(term.scaled(features[name].values)), term.centroids[best])
             for name, term in sorted(self.terms.items())
             if term.centroids is not None
         ]
@@ -88,17 +108,32 @@ class Head:
         named = {key: getattr(self, attribute) for attribute, key in _HEAD_KEYS.items()}
         for name, term in self.terms.items():
             named |= {f"{name}/{key}": array for key, array in vars(term).items() if array is not None}
+        named["in_windows"] = np.array([self.in_windows])
+        if self.languages is not None:
+            named["languages"] = np.array(list(" ".join(sorted(self.languages)).encode()), dtype=np.uint8)
+        if self.fallback is not None:
+            named |= {_FALLBACK + name: array for name, array in self.fallback.tensors().items()}
         return {name: np.ascontiguousarray(array) for name, array in named.items()}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Array]) -> Self:
         by_feature: dict[str, dict[str, Array]] = defaultdict(dict)
+        fallback = {}
         for name, array in tensors.items():
-            feature, _, key = name.rpartition("/")
-            by_feature[feature][key] = array
+            if name.startswith(_FALLBACK):
+                fallback[name.removeprefix(_FALLBACK)] = array
+            else:
+                feature, _, key = name.rpartition("/")
+                by_feature[feature][key] = array
         own = by_feature.pop("")
         terms = {feature: HeadTerm(**arrays) for feature, arrays in by_feature.items()}
-        return cls(terms, **{attribute: own[key] for attribute, key in _HEAD_KEYS.items()})
+        return cls(
+            terms,
+            **{attribute: own[key] for attribute, key in _HEAD_KEYS.items()},
+            in_windows=bool(np.any(own.get("in_windows", False))),
+            languages=frozenset(own["languages"].tobytes().decode().split()) if "languages" in own else None,
+            fallback=cls.from_tensors(fallback) if fallback else None,
+        )
 
 
 @dataclass(kw_only=True)
@@ -116,41 +151,64 @@ class StackedPredictor(Predictor):
         indices = count()
         return [[next(indices) for _ in extractor] for extractor in self.extractors], self.head.tensors()
 
+    def encode(self, examples: Sequence[Example]) -> list[WindowBatch]:
+        return [batch for each in self.extractors for batch in encode_windows(each, examples, self.head.in_windows)]
+
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
-        features: dict[str, Array] = {}
-        cut, remaining = np.zeros(len(encoded[0]), dtype=bool), iter(encoded)
+        batches = cast(Sequence[WindowBatch], encoded)
+        features: dict[str, Windowed] = {}
+        remaining = iter(batches)
         for index, extractor in enumerate(self.extractors):
-            found, was_cut = extract_features(extractor, [next(remaining) for _ in extractor], options, advance)
+            found = extract_features(extractor, [next(remaining) for _ in extractor], options, advance)
             features |= {f"{index}.{name}": feature for name, feature in found.items()}
-            cut |= was_cut
-        scores = self.head.scores(features)
-        p_values = self.head.p_values(features, scores)
-        return list(map(Scored, scores, cut.tolist(), [None] * len(cut) if p_values is None else p_values.tolist()))
+        return self.head.scored(features, batches[0].rows, np.any([batch.cut for batch in batches], axis=0))
+
+    def _length_limits(self) -> list[str]:
+        return [window_limit(part, self.head.in_windows) for part in self.parts]
 
 
 def extract_features(
-    extractor: FeatureExtractor, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance
-) -> tuple[dict[str, Array], Array]:
-    """The extractor's features by name, each [rows, width], and a mask of the rows that were cut.
+    extractor: FeatureExtractor, encoded: Sequence[WindowBatch], options: ScoringOptions, advance: Advance
+) -> dict[str, Windowed]:
+    """The extractor's features by name.
 
     A cloze gives the hidden "states" at its blank, perhaps their mean over the input as "context", and its verbalizer's
     "scores". A sentence encoder gives an "embedding", or for a pair, the embeddings' "difference" and "cosine".
     """
-    is_encoder, cut = extractor[0].model.kind == "encoder", np.zeros(len(encoded[0]), dtype=bool)
-    by_scorer = []
-    for scorer, batch in zip(extractor, encoded, strict=True):
-        outputs = scorer.read(_with_one_label(batch) if is_encoder else batch, options, advance, states=True)
-        cut |= [bool(record.cut) for record in batch.records]
-        found = {name: np.stack([output.states[name] for output in outputs]) for name in outputs[0].states}
-        if scorer.strategy.pvp.verbalizer:
-            found["scores"] = log_softmax(np.stack([output.scores for output in outputs]))
-        by_scorer.append(found)
-    if not is_encoder:
-        return by_scorer[0], cut
-    if len(extractor) == 1:
-        return {"embedding": by_scorer[0]["states"]}, cut
-    first, second = (found["states"] for found in by_scorer)
-    return {"difference": np.abs(first - second), "cosine": (first * second).sum(axis=1, keepdims=True)}, cut
+    outputs = [_read(scorer, batch, options, advance) for scorer, batch in zip(extractor, encoded, strict=True)]
+    states = [{name: np.stack([output.states[name] for output in own]) for name in own[0].states} for own in outputs]
+    found, counts = states[0], encoded[0].counts
+    if len(extractor) == 2:
+        first, second = (each["states"] for each in states)
+        found = {"difference": np.abs(first - second), "cosine": (first * second).sum(axis=1, keepdims=True)}
+    elif extractor[0].model.kind == "encoder":
+        found = {"embedding": found["states"]}
+    features = {name: Windowed(values, counts) for name, values in found.items()}
+    if extractor[0].strategy.pvp.verbalizer:
+        scores = np.stack([output.scores for output in outputs[0]])
+        # Each window's logits have an offset of their own, which is taken off before they are compared.
+        centred = Windowed(scores - scores.mean(axis=1, keepdims=True), counts)
+        features["scores"] = Windowed.whole(log_softmax(centred.pooled()))
+    return features
+
+
+def _read(scorer: Scorer, batch: WindowBatch, options: ScoringOptions, advance: Advance) -> list[ScorerOutput]:
+    """An output for each window. Copies, such as a pair's other text, are read once, and progress counts rows."""
+    rows, done = len(batch.rows), 0
+    records = _with_one_label(batch) if scorer.model.kind == "encoder" else batch
+    if len(records) == rows:
+        return scorer.read(records, options, advance, states=True)
+    keys = [(tuple(record.before), tuple(record.after)) for record in records.records]
+    distinct = dict(zip(keys, records.records, strict=True))
+
+    def advance_by_share(windows: int) -> None:
+        nonlocal done
+        advance((done + windows) * rows // len(distinct) - done * rows // len(distinct))
+        done += windows
+
+    outputs = scorer.read(records.of(distinct.values()), options, advance_by_share, states=True)
+    by_key = dict(zip(distinct, outputs, strict=True))
+    return [by_key[key] for key in keys]
 
 
 def _with_one_label(batch: Batch) -> Batch:
@@ -162,6 +220,12 @@ def rbf_kernel(rows: Array, centres: Array) -> Array:
     """The Gaussian kernel, [rows, centres]. Its bandwidth is in the rows' scaling."""
     distances = np.square(rows).sum(axis=1)[:, None] + np.square(centres).sum(axis=1) - 2 * rows @ centres.T
     return np.exp(-np.maximum(distances, 0))
+
+
+def centroid_distances(scaled: Windowed, centroids: Array) -> Array:
+    """[rows]: the squared distance from each row's centroid, of `centroids` [rows, width], to its nearest window."""
+    distances = np.square(scaled.values - np.repeat(centroids, scaled.counts, axis=0)).sum(axis=1)
+    return scaled.holding(distances).reduced(np.minimum)
 
 
 def ood_features(scores: Array, distances: list[Array]) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from flagprompt.errors import FlagpromptError
 from flagprompt.predictors.base import Input, Predictor, as_example, as_rows
 from flagprompt.tasks import Example, Prediction
-from flagprompt.tasks.examples import FITS_NONE
+from flagprompt.tasks.examples import FITS_NONE, OTHER_LANGUAGE
 from flagprompt.tasks.sampling import sample_rows
 
 # What each earlier pick of the same kind adds to a row's margin, which runs from 0 to 1.
@@ -51,7 +51,8 @@ def rows_to_label(
     seen: Counter[Hashable] = Counter()
     ranked: list[tuple[float, int, Example, Prediction]] = []
     for example, prediction in sorted(predictor.stream(pool.values()), key=lambda result: _margin(result[1])):
-        kind = FITS_NONE if prediction.doubt == FITS_NONE else frozenset(_top_two(prediction))
+        is_apart = prediction.doubt in (FITS_NONE, OTHER_LANGUAGE)
+        kind = prediction.doubt if is_apart else frozenset(_top_two(prediction))
         ranked.append((_margin(prediction) + _REPEAT_PENALTY * seen[kind], len(ranked), example, prediction))
         seen[kind] += 1
     return [(example, prediction) for _, _, example, prediction in sorted(ranked)[:count]]
@@ -63,6 +64,8 @@ def _top_two(prediction: Prediction) -> list[Hashable]:
 
 def _margin(prediction: Prediction) -> float:
     """The gap between the two likeliest labels, or in a multi-label task, between the least sure yes and no."""
+    if prediction.label is None:  # the run can't read its language, and could once it had such rows
+        return 0
     if isinstance(prediction.label, tuple):
         return abs(2 * (prediction.confidence or 0) - 1)
     first, second, *_ = sorted([*prediction.probabilities.values(), 0], reverse=True)

@@ -157,7 +157,7 @@ def labelled_rows(examples: Sequence[Example]) -> list[Example]:
     return labelled
 
 
-NOT_SURE, FITS_NONE, NO_TEXT = "not sure", "fits none", "no text"
+NOT_SURE, FITS_NONE, NO_TEXT, OTHER_LANGUAGE = "not sure", "fits none", "no text", "other language"
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,12 +166,12 @@ class Prediction:
 
     Attributes:
         label: The best label. It is a tuple in a multi-label task, the value in a regression, and None for a row
-            with no text.
+            with no text or in a language that the run can't read.
         probabilities: Each label's probability. A regression has none.
         cut: Whether the input was shortened to fit the model.
-        doubt: None, `not sure`, `fits none` or `no text`.
+        doubt: None, `not sure`, `fits none`, `no text` or `other language`.
         fit: For an auto run, the share of the labelled rows that were less typical of their labels than this row.
-        withheld: For a row with no text, the label that the model would have given.
+        withheld: For a row that got no label, the label that the model would have given.
 
     Examples:
         >>> Prediction("bug", {"billing": 0.25, "bug": 0.75}).confidence

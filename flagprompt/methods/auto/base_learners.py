@@ -9,6 +9,7 @@ from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.ridge import fit_ridge
 from flagprompt.predictors.base import Array, log_softmax
 from flagprompt.predictors.stacked import HeadTerm
+from flagprompt.predictors.windows import Windowed
 
 _TITLES = {
     "scores": "label words' scores",
@@ -31,21 +32,24 @@ class BaseLearner:
 
 
 def fit_learners(
-    features: Mapping[str, Array], folds: Folds, names: Array | None, calibrate: bool
+    features: Mapping[str, Windowed], folds: Folds, names: Array | None, calibrate: bool
 ) -> list[BaseLearner]:
     """A learner for each of one model's features. `names` are the embeddings of the labels' names."""
     return [
-        _cloze_learner(feature, folds, calibrate) if name == "scores" else ridge_learner(name, feature, folds, names)
+        _cloze_learner(feature.values, folds, calibrate)
+        if name == "scores"
+        else ridge_learner(name, feature, folds, names)
         for name, feature in features.items()
     ]
 
 
 def ridge_learner(
-    name: str, feature: Array, folds: Folds, names: Array | None, unlabeled: Array | None = None
+    name: str, feature: Windowed, folds: Folds, names: Array | None, unlabeled: Windowed | None = None
 ) -> BaseLearner:
     """Kernel ridge regression on a hidden state or an embedding, self-trained if there are `unlabeled` features."""
-    term, held_out = fit_ridge(feature, folds, name in ("embedding", "difference"), names, unlabeled)
-    title = _TITLES[name] + ("" if unlabeled is None else f", self-trained on {len(unlabeled):,} unlabeled rows")
+    windows = None if unlabeled is None else unlabeled.values
+    term, held_out = fit_ridge(feature, folds, name in ("embedding", "difference"), names, windows)
+    title = _TITLES[name] + ("" if unlabeled is None else f", self-trained on {len(unlabeled.counts):,} unlabeled rows")
     return BaseLearner(title, name, term, np.zeros(held_out.shape[1]), held_out)
 
 

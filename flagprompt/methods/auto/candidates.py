@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import structs
+
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, probe_strategy
 from flagprompt.cloze.default_patterns import label_texts, probes, text_slots, written_pvps
 from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
 from flagprompt.errors import FlagpromptError, located
-from flagprompt.methods.auto.languages import other_languages
+from flagprompt.methods.auto.languages import LanguageEvidence, can_spell, is_multilingual
 from flagprompt.methods.job import Job
 from flagprompt.models import ClozeModel, EncoderModel, Model
+from flagprompt.predictors.languages import ENGLISH
 from flagprompt.predictors.single import TorchScorer
 from flagprompt.predictors.stacked import FeatureExtractor
 from flagprompt.tasks import PVP, Example
@@ -24,10 +27,16 @@ LANGUAGE_MODEL = "google/flan-t5-base"
 ENCODER = "sentence-transformers/all-mpnet-base-v2"
 SMALL_ENCODER = "intfloat/e5-small-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MULTILINGUAL_LANGUAGE_MODEL = "FacebookAI/xlm-roberta-base"
+# The languages on the multilingual encoder's model card, and then the identifier's codes for varieties of them.
+ENCODER_LANGUAGES = frozenset(
+    """ar bg ca cs da de el en es et fa fi fr gl gu he hi hr hu hy id it ja ka ko ku lt lv mk mn mr ms my nl no pl pt ro
+    ru sk sl sq sr sv th tr uk ur vi zh
+    ary arz bs nn wuu yue""".split()  # noqa: SIM905
+)
 
 ROWS_TO_TELL_LANGUAGE = 2000
 _MOST_TASK_PATTERNS = 3
-_VOCABULARY_CHECK_ROWS = 200
 # Labels that mean nothing without their question, so that generic prompts are tried too.
 _BARE_ANSWERS = {"yes", "no", "true", "false"}
 
@@ -37,7 +46,9 @@ class Candidate:
     """A feature extractor that the stack may keep or leave out."""
 
     extractor: FeatureExtractor
-    is_required: bool = False  # kept even if cross-validation sees no gain: it was named, or reads other languages
+    is_required: bool  # kept even if cross-validation sees no gain: it was named, or reads other languages
+    is_multilingual: bool
+    languages: frozenset[str] | None  # those that it reads; None for a multilingual model with no known list
 
     @property
     def is_cloze(self) -> bool:
@@ -54,23 +65,41 @@ def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
     if job.auto.fast and (job.model or job.auto.embedding_model or cloze_flag):
         other = cloze_flag or ("--model" if job.model else "--embedding-model")
         raise FlagpromptError(f"--fast picks its own model and uses no pattern; leave out --fast or {other}")
+    evidence = LanguageEvidence.of(job.task, sample)
     if job.model or job.auto.embedding_model:
-        return _named(job)
-    languages = other_languages(sample)
-    if languages:
-        shares = ", ".join(f"{share:.0%} {language}" for language, share in list(languages.items())[:3])
-        log.info("some rows are not in English (%s), so the sentence encoder is a multilingual one", shares)
-    encoders = [MULTILINGUAL_ENCODER] if languages else [SMALL_ENCODER] if job.auto.fast else [ENCODER, SMALL_ENCODER]
-    clozes = []
-    if cloze_flag or (not job.auto.fast and len(job.task.labels) <= MOST_LISTED_OPTIONS):
-        model = ClozeModel.from_pretrained(LANGUAGE_MODEL, input_form=job.prompt.input_form)
-        if _vocabulary_covers(model, sample):
-            clozes = _clozes(job, model)
-        elif cloze_flag:
-            raise FlagpromptError(f"{LANGUAGE_MODEL} can't spell these rows; name another, or leave out {cloze_flag}")
-        else:
-            log.info("%s can't spell these rows, so it is left out", LANGUAGE_MODEL)
-    return clozes + [_encoder(job, name, is_required=bool(languages)) for name in encoders]
+        return _named(job, evidence)
+    if reason := evidence.beyond_english():
+        log.info("%s, so the sentence encoder is a multilingual one", reason)
+    encoders = [MULTILINGUAL_ENCODER] if reason else [SMALL_ENCODER] if job.auto.fast else [ENCODER, SMALL_ENCODER]
+    has_cloze = cloze_flag or (not job.auto.fast and len(job.task.labels) <= MOST_LISTED_OPTIONS)
+    clozes = _default_clozes(job, evidence) if has_cloze else []
+    return clozes + [_encoder(job, name, evidence, is_required=bool(reason)) for name in encoders]
+
+
+def _default_clozes(job: Job, evidence: LanguageEvidence) -> list[Candidate]:
+    """FLAN-T5's candidates, or where it can't spell the rows, a multilingual masked model's."""
+    model = _cloze_model(job, LANGUAGE_MODEL)
+    if can_spell(model.tokenizer, evidence.rows or [evidence.names]):
+        strategies = _cloze_strategies(job, model)
+    elif job.train or _cloze_flag(job):
+        log.info("%s can't spell these rows, so %s takes its place", LANGUAGE_MODEL, MULTILINGUAL_LANGUAGE_MODEL)
+        model = _cloze_model(job, MULTILINGUAL_LANGUAGE_MODEL)
+        try:
+            strategies = [_in_one_token(job, strategy) for strategy in _cloze_strategies(job, model)]
+        except FlagpromptError as error:
+            if _cloze_flag(job):
+                raise
+            log.info("%s is left out too: %s", MULTILINGUAL_LANGUAGE_MODEL, error)
+            return []
+    else:
+        # With no labelled rows to weigh it by, the masked model makes the encoder's answers worse.
+        log.info("%s can't spell these texts, so it is left out", LANGUAGE_MODEL)
+        return []
+    return [_candidate(job, model, [strategy], evidence, is_required=False) for strategy in strategies]
+
+
+def _cloze_model(job: Job, name: str | Path) -> ClozeModel:
+    return ClozeModel.from_pretrained(name, input_form=job.prompt.input_form)
 
 
 def _cloze_flag(job: Job) -> str | None:
@@ -78,32 +107,22 @@ def _cloze_flag(job: Job) -> str | None:
     return "--pattern" if job.prompt.pattern else None if job.prompt.input_form == "auto" else "--input-form"
 
 
-def _named(job: Job) -> list[Candidate]:
+def _named(job: Job, evidence: LanguageEvidence) -> list[Candidate]:
     """The candidates for the models that the user named."""
     encoders: list[str | Path] = list(job.auto.embedding_model)
     clozes = []
     if job.model and EncoderModel.is_one(job.model):
         encoders.insert(0, job.model)
     elif job.model:
-        clozes = _clozes(job, ClozeModel.from_pretrained(job.model, input_form=job.prompt.input_form))
+        strategies = _cloze_strategies(job, model := _cloze_model(job, job.model))
+        clozes = [_candidate(job, model, [strategy], evidence, is_required=True) for strategy in strategies]
     if (flag := _cloze_flag(job)) and not clozes:
         raise FlagpromptError(f"a sentence encoder reads no pattern; leave out {flag}, or name a language model")
-    required = [Candidate(cloze.extractor, is_required=True) for cloze in clozes]
-    return required + [_encoder(job, name, is_required=True) for name in encoders]
+    return clozes + [_encoder(job, name, evidence, is_required=True) for name in encoders]
 
 
-def _vocabulary_covers(model: Model, sample: Sequence[Example]) -> bool:
-    """Whether at least 80% of the rows have at most 15% unknown tokens."""
-    unknown = model.tokenizer.vocabulary.own.get("UNK")
-    texts = [
-        " ".join(re.findall(r"\w+", " ".join(row.fields.values())[:300])) for row in sample[:_VOCABULARY_CHECK_ROWS]
-    ]
-    lost = [ids.count(unknown) > 0.15 * len(ids) for ids in model.tokenizer.encode(texts)]  # type: ignore[arg-type]
-    return sum(lost) <= 0.2 * len(lost)
-
-
-def _clozes(job: Job, model: ClozeModel) -> list[Candidate]:
-    """A candidate for each of the task's first PVPs, or if it has none, for default ones made from the labels' names.
+def _cloze_strategies(job: Job, model: ClozeModel) -> list[CollateStrategy]:
+    """One for each of the task's first PVPs, or if it has none, for default ones made from the labels' names.
 
     Where the names say little, generic prompts with no verbalizer are added, and give only their hidden states.
     """
@@ -121,10 +140,27 @@ def _clozes(job: Job, model: ClozeModel) -> list[Candidate]:
                 )
         is_vague = task.is_pair or _BARE_ANSWERS.intersection(map(label_key, task.labels)) or not label_texts(task)
         strategies += generic if is_vague or not strategies else []
-    return [Candidate([_scorer(job, model, strategy)]) for strategy in strategies]
+    return strategies
 
 
-def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
+def _in_one_token(job: Job, strategy: CollateStrategy) -> CollateStrategy:
+    """A masked model needs a pass for each length of answer, and can't then be exported.
+
+    So each label is scored by its first token, or where two labels share theirs, only the hidden state is read.
+    """
+    if strategy.single_token or job.prompt.pattern:
+        return strategy
+    task, tokenizer, pvp, limit = job.task, strategy.tokenizer, strategy.pvp, job.prompt.max_length
+    # Chinese and Japanese words often have no token with a space before it, so they would all start with a bare space.
+    for pattern in (pvp.pattern, pvp.pattern.replace(" {mask}", "{mask}")):
+        shortened = collate_strategy(task, tokenizer, structs.replace(pvp, pattern=pattern, score="prefix"), limit)
+        [record] = shortened.encode([Example(dict.fromkeys(task.fields, ""))])
+        if shortened.single_token and all(tokenizer.decode(answer).strip() for answer in record.answers):
+            return shortened
+    return probe_strategy(task, tokenizer, PVP(pvp.pattern), limit)
+
+
+def _encoder(job: Job, name: str | Path, evidence: LanguageEvidence, is_required: bool) -> Candidate:
     """A sentence encoder's candidate. A pair's two texts are embedded separately."""
     model, task = EncoderModel.from_pretrained(name), job.task
     # E5's models were trained with this in front of every text.
@@ -134,8 +170,17 @@ def _encoder(job: Job, name: str | Path, is_required: bool) -> Candidate:
     limit = job.prompt.max_length or model.tokenizer.limit
     with located(name):
         strategies = [head_strategy(task, model.tokenizer, limit, PVP(f"{prefix}{text}{{mask}}")) for text in texts]
-    return Candidate([_scorer(job, model, strategy) for strategy in strategies], is_required)
+    return _candidate(job, model, strategies, evidence, is_required)
 
 
-def _scorer(job: Job, model: Model, strategy: CollateStrategy) -> TorchScorer:
-    return TorchScorer(task=job.task, options=job.options.for_scoring(), model=model, strategy=strategy)
+def _candidate(
+    job: Job, model: Model, strategies: Sequence[CollateStrategy], evidence: LanguageEvidence, is_required: bool
+) -> Candidate:
+    """A model reads the languages that it was made for, and those of the evidence that it can spell."""
+    options, name, spelt = job.options.for_scoring(), model.source.name, evidence.spelt_by(model.tokenizer)
+    extractor = [TorchScorer(task=job.task, options=options, model=model, strategy=each) for each in strategies]
+    if name == MULTILINGUAL_ENCODER:
+        return Candidate(extractor, is_required, True, ENCODER_LANGUAGES | spelt)
+    if name == MULTILINGUAL_LANGUAGE_MODEL or is_multilingual(model.tokenizer):
+        return Candidate(extractor, is_required, True, None)
+    return Candidate(extractor, is_required, False, ENGLISH | spelt)

@@ -2,30 +2,42 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-
-import numpy as np
+from functools import partial
 
 from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.job import Job
-from flagprompt.predictors.base import Advance, Array
+from flagprompt.predictors.base import Array
 from flagprompt.predictors.chunks import encoded_chunks
+from flagprompt.predictors.notices import warn_of_cuts
 from flagprompt.predictors.stacked import extract_features
+from flagprompt.predictors.windows import Windowed, encode_windows, window_limit
 from flagprompt.tasks import Example
-from flagprompt.utils.reporting import counted, log, progress
+from flagprompt.utils.reporting import progress
 
-# Each model's features by name, each [rows, width].
-FeaturesByModel = dict[Candidate, dict[str, Array]]
+# Each model's features by name, each [windows, width].
+FeaturesByModel = dict[Candidate, dict[str, Windowed]]
+
+
+def reads_in_windows(job: Job) -> bool:
+    """Whether a long row is read in windows. --max-length asks for it to be cut instead."""
+    return job.prompt.max_length is None
 
 
 def extract(job: Job, candidates: Sequence[Candidate], rows: Sequence[Example]) -> FeaturesByModel:
-    features, cut = {}, np.zeros(len(rows), dtype=bool)
+    features, cuts, in_windows = {}, {}, reads_in_windows(job)
     for candidate in candidates:
-        with progress(f"reading with {candidate.model_name}", len(rows) * len(candidate.extractor)) as advance:
-            features[candidate], was_cut = _extract(job, candidate, rows, advance)
-        cut |= was_cut
-    if cut.any():
-        log.warning("%d of %s had to be cut to fit", cut.sum(), counted(len(rows), "row"))
+        extractor, chunks, cut = candidate.extractor, [], 0
+        # A labelled row would be encoded with its target, which is as long as there are labels.
+        inputs = (replace(row, label=None) for row in rows)
+        with progress(f"reading with {candidate.model_name}", len(rows) * len(extractor)) as advance:
+            for _, encoded in encoded_chunks(inputs, partial(encode_windows, extractor, in_windows=in_windows)):
+                chunks.append(extract_features(extractor, encoded, job.options.for_scoring(), advance))
+                cut += int(encoded[0].cut.sum())
+        features[candidate], limit = concatenated(chunks), window_limit(extractor[0], in_windows)
+        cuts[limit] = max(cut, cuts.get(limit, 0))
+    for limit, cut in cuts.items():
+        warn_of_cuts(cut, len(rows), [limit])
     return features
 
 
@@ -35,20 +47,13 @@ def name_embeddings(job: Job, candidate: Candidate) -> Array | None:
     if texts is None or candidate.is_cloze or job.task.is_pair:
         return None
     rows = [Example(dict.fromkeys(fields, "") | {fields[0]: text}) for text in texts]
-    return _extract(job, candidate, rows, lambda rows: None)[0]["embedding"]
-
-
-def concatenated(chunks: Sequence[dict[str, Array]]) -> dict[str, Array]:
-    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
-
-
-def _extract(
-    job: Job, candidate: Candidate, rows: Sequence[Example], advance: Advance
-) -> tuple[dict[str, Array], Array]:
-    # A labelled row would be encoded with its target, which is as long as there are labels.
-    inputs = (replace(row, label=None) for row in rows)
+    extractor, options = candidate.extractor, job.options.for_scoring()
     chunks = [
-        extract_features(candidate.extractor, encoded, job.options.for_scoring(), advance)
-        for _, encoded in encoded_chunks(inputs, [scorer.strategy for scorer in candidate.extractor])
+        extract_features(extractor, encoded, options, lambda rows: None)
+        for _, encoded in encoded_chunks(iter(rows), partial(encode_windows, extractor, in_windows=False))
     ]
-    return concatenated([features for features, _ in chunks]), np.concatenate([cut for _, cut in chunks])
+    return concatenated(chunks)["embedding"].values
+
+
+def concatenated(chunks: Sequence[dict[str, Windowed]]) -> dict[str, Windowed]:
+    return {name: Windowed.joined([chunk[name] for chunk in chunks]) for name in chunks[0]}

@@ -12,11 +12,13 @@ from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.estimate import cross_validate
 from flagprompt.methods.auto.features import FeaturesByModel, concatenated, extract, name_embeddings
 from flagprompt.methods.auto.folds import Folds
+from flagprompt.methods.auto.routing import stacked_predictor
 from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack, has_room_to_gain, select_stack
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
-from flagprompt.predictors.stacked import Head, StackedPredictor, ood_features
+from flagprompt.predictors.stacked import Head, StackedPredictor, centroid_distances, ood_features
 from flagprompt.predictors.training_record import ChosenModel
+from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import log
 
@@ -63,12 +65,11 @@ def learn(
         else:
             log.info("self-training on the unlabeled rows did not help in cross-validation, so it is left out")
 
-    predictor = StackedPredictor(
-        task=job.task,
-        options=job.options.for_scoring(),
-        extractors=[each.extractor for each in stack.candidates],
-        head=_build_head(stack, by_model, features, folds),
-    )
+    def head_on(chosen: Sequence[Candidate]) -> Head:
+        own = stack if chosen == stack.candidates else fit_stack({each: by_model[each] for each in chosen}, folds)
+        return _build_head(own, stack.candidates, by_model, features, folds)
+
+    predictor = stacked_predictor(job, stack.candidates, head_on)
     kept = {each.model_name for each in stack.candidates}
     predictor.training = {
         "chose": _summary(stack, by_model),
@@ -78,19 +79,26 @@ def learn(
     return predictor
 
 
-def _build_head(stack: Stack, by_model: LearnersByModel, features: FeaturesByModel, folds: Folds) -> Head:
-    """The weighted learners as one head, with out-of-distribution statistics from the out-of-fold scores."""
+def _build_head(
+    stack: Stack, kept: list[Candidate], by_model: LearnersByModel, features: FeaturesByModel, folds: Folds
+) -> Head:
+    """The weighted learners as one head, with out-of-distribution statistics from the out-of-fold scores.
+
+    `kept` are all the run's models, by whose order the terms are named.
+    """
     head = Head({}, stack.offset + sum(weight * learner.bias for learner, weight in stack.weights.items()))
     scores, testable = stack.held_out(), folds.validation.testable
     detects_ood = not folds.is_regression and testable.sum() >= _FEWEST_OOD_ROWS
     distances = {}
-    for index, candidate in enumerate(stack.candidates):
+    for candidate in stack.candidates:
         for learner in by_model[candidate]:
-            name, weights = f"{index}.{learner.feature}", learner.term.weights * np.float32(stack.weights[learner])
+            name = f"{kept.index(candidate)}.{learner.feature}"
+            weights = learner.term.weights * np.float32(stack.weights[learner])
             term = head.terms[name] = replace(learner.term, weights=weights)
             if detects_ood and learner.feature in _OOD_FEATURES:
-                scaled = term.scaled(features[candidate][learner.feature])
-                term.centroids = _centroids(scaled, folds.targets)
+                feature = features[candidate][learner.feature]
+                scaled = feature.holding(term.scaled(feature.values))
+                term.centroids = _centroids(scaled.mean(), folds.targets)
                 distances[name] = _held_out_distances(scaled, folds, scores.argmax(axis=1))
     if detects_ood:
         found = ood_features(scores, [distances[name] for name in sorted(distances)])[testable]
@@ -107,12 +115,12 @@ def _centroids(scaled: Array, targets: csr_array) -> Array:
     return targets.T @ scaled / np.maximum(targets.sum(axis=0), 1)[:, None]
 
 
-def _held_out_distances(scaled: Array, folds: Folds, predicted: Array) -> Array:
+def _held_out_distances(scaled: Windowed, folds: Folds, predicted: Array) -> Array:
     """[validated rows]: the squared distance of each to its predicted label's centroid in the other folds."""
-    distances, rows = np.zeros(len(predicted)), folds.validation.rows
+    distances, rows, means = np.zeros(len(predicted)), folds.validation.rows, scaled.mean()
     for in_fold, validated in folds:
-        centroids = _centroids(scaled[~in_fold], folds.targets[~in_fold])
-        distances[validated] = np.square(scaled[rows[validated]] - centroids[predicted[validated]]).sum(axis=1)
+        centroids = _centroids(means[~in_fold], folds.targets[~in_fold])
+        distances[validated] = centroid_distances(scaled.of_rows(rows[validated]), centroids[predicted[validated]])
     return distances
 
 

@@ -9,6 +9,7 @@ from scipy.sparse import csr_array, eye_array
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.predictors.base import Array, log_softmax
 from flagprompt.predictors.stacked import HeadTerm, rbf_kernel
+from flagprompt.predictors.windows import Windowed
 
 # The Nyström centres. With no more rows than this, all are centres and the regression is exact.
 _MOST_CENTRES = 3072
@@ -21,19 +22,23 @@ _SHARPNESS, _UNLABELED_WEIGHT = 25.0, 0.3
 
 
 def fit_ridge(
-    feature: Array, folds: Folds, is_embedding: bool, names: Array | None = None, unlabeled: Array | None = None
+    feature: Windowed, folds: Folds, is_embedding: bool, names: Array | None = None, unlabeled: Array | None = None
 ) -> tuple[HeadTerm, Array]:
     """The regression fitted on all rows, and its out-of-fold scores, [validated rows, labels].
 
     `names` are the embeddings of the labels' names, each of which counts as one more row of its label. With `unlabeled`
     features, every fit is followed by one round of self-training on them.
+
+    Each window of a long row is fitted to the row's label, so filler that rows of all labels have comes to score
+    nothing. A held-out row's windows are pooled as they are in prediction.
     """
-    term = _scaling(feature, is_embedding)
-    scaled = [term.scaled(feature[:0] if rows is None else rows) for rows in (feature, names, unlabeled)]
+    term = _scaling(feature.values, is_embedding)
+    scaled = [term.scaled(feature.values[:0] if rows is None else rows) for rows in (feature.values, names, unlabeled)]
     centres = np.concatenate([scaled[1], scaled[0], scaled[2]])[:_MOST_CENTRES]
     exact = centres.astype(np.float64)
     root = cholesky(rbf_kernel(exact, exact) + _JITTER * np.eye(len(exact)), lower=True)
     inputs, name_inputs, unlabeled_inputs = (_nystrom_features(rows, exact, root) for rows in scaled)
+    windows = feature.holding(inputs)
     unlabeled_gram = _UNLABELED_WEIGHT * _gram(unlabeled_inputs)
 
     def equations(gram: Array, moments: Array, penalty: float) -> tuple[Array, Array]:
@@ -44,16 +49,27 @@ def fit_ridge(
         pseudo_labels = _centred(folds, np.exp(log_softmax(_SHARPNESS * _predict(unlabeled_inputs, gram, moments))))
         return gram + unlabeled_gram, moments + _UNLABELED_WEIGHT * unlabeled_inputs.T @ pseudo_labels
 
+    # A row of more windows than is usual weighs only as much as a usual one.
+    shares = np.minimum(np.median(feature.counts) / feature.counts, 1).astype(np.float32)
+    by_window = np.repeat(shares, feature.counts)
+    totals = windows.reduced(np.add) * shares[:, None] if len(inputs) > len(shares) else inputs  # [rows, centres]
+
     # The normal equations are sums over the rows, so a fold is left out by subtracting its share.
-    gram, moments = _gram(inputs) + _gram(name_inputs), _moments(folds, inputs, folds.targets)
+    gram, moments = _gram(inputs, by_window) + _gram(name_inputs), _moments(folds, totals, folds.targets)
     moments += _moments(folds, name_inputs, eye_array(len(folds.counts), format="csr")[: len(name_inputs)])
-    penalties, validation = _PENALTIES if len(feature) >= _ROWS_TO_COMPARE else _PENALTIES[:1], folds.validation
+    penalties, validation = _PENALTIES if len(windows.counts) >= _ROWS_TO_COMPARE else _PENALTIES[:1], folds.validation
     held_out = {penalty: np.zeros_like(validation.targets) for penalty in penalties}
     for in_fold, validated in folds:
-        others = gram - _gram(inputs[in_fold]), moments - _moments(folds, inputs[in_fold], folds.targets[in_fold])
+        own = np.repeat(in_fold, feature.counts)
+        others = (
+            gram - _gram(inputs[own], by_window[own]),
+            moments - _moments(folds, totals[in_fold], folds.targets[in_fold]),
+        )
+        tested = windows.of_rows(validation.rows[validated])
         for penalty in penalties:
-            held_out[penalty][validated] = _predict(inputs[validation.rows[validated]], *equations(*others, penalty))
-        del others
+            scores = _predict(tested.values, *equations(*others, penalty))
+            held_out[penalty][validated] = tested.holding(scores).pooled()
+        del others, tested
     best = min(penalties, key=lambda penalty: np.square(held_out[penalty] - _centred(folds, validation.targets)).sum())
     weights = solve_triangular(root, _solve(*equations(gram, moments, best)), lower=True, trans="T", overwrite_b=True)
     return replace(term, weights=weights.astype(np.float32), centres=centres), held_out[best]
@@ -107,11 +123,12 @@ def _moments(folds: Folds, inputs: Array, targets: csr_array) -> Array:
     return _centred(folds, total.T, inputs.sum(axis=0, dtype=np.float64)[:, None])
 
 
-def _gram(inputs: Array) -> Array:
-    """[centres, centres]: `inputs.T @ inputs`, in double precision."""
+def _gram(inputs: Array, weights: Array | None = None) -> Array:
+    """[centres, centres]: `inputs.T @ inputs` in double precision, with any `weights` on the rows."""
     total = np.zeros((inputs.shape[1], inputs.shape[1]))
     for block in _blocks(inputs):
         exact = inputs[block].astype(np.float64)
+        exact *= 1 if weights is None else np.sqrt(weights[block, None])
         total += exact.T @ exact
     return total
 

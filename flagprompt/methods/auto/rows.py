@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, takewhile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from flagprompt.tasks.sampling import sample_rows
 from flagprompt.utils.reporting import counted, log
 
 _UNLABELED_SAMPLE = 2000
-# Self-training is kept short by a budget of rows and characters. A long text is cut, so it counts only in part.
+# Self-training is kept short by a budget of rows and characters. Only the start of a long text is used.
 _FEWEST_TO_SELF_TRAIN, _MOST_TO_SELF_TRAIN = 50, 1000
 _MOST_CHARACTERS, _MOST_CHARACTERS_A_ROW = 100_000, 2000
 
@@ -51,7 +52,11 @@ def unlabeled_rows(job: Job, labelled: Sequence[Example]) -> list[Example]:
 
 def self_training_rows(job: Job, unlabeled: Sequence[Example], labelled: int) -> list[Example]:
     """Those of the unlabeled rows that are worth self-training on, beside so many labelled ones."""
-    lengths = (min(sum(map(len, row.fields.values())), _MOST_CHARACTERS_A_ROW) for row in unlabeled)
+    unlabeled = [
+        replace(row, fields={name: text[:_MOST_CHARACTERS_A_ROW] for name, text in row.fields.items()})
+        for row in unlabeled
+    ]
+    lengths = (sum(map(len, row.fields.values())) for row in unlabeled)
     count = len(list(takewhile(lambda total: total <= _MOST_CHARACTERS, accumulate(lengths))))
     rows = list(unlabeled[: min(count, _MOST_TO_SELF_TRAIN)])
     is_their_only_use = job.unlabeled and (job.model or job.auto.embedding_model)

@@ -10,12 +10,13 @@ from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.methods.auto.candidates import ROWS_TO_TELL_LANGUAGE, Candidate, find_candidates
 from flagprompt.methods.auto.features import extract, name_embeddings
+from flagprompt.methods.auto.routing import stacked_predictor
 from flagprompt.methods.job import Job
 from flagprompt.models import Hardware
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, ScoringOptions, TrainingOptions
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.predictors.calibration import calibration_rows
-from flagprompt.predictors.stacked import Head, HeadTerm, StackedPredictor
+from flagprompt.predictors.stacked import Head, HeadTerm
 from flagprompt.tasks import Example, Task
 from flagprompt.utils.reporting import log
 
@@ -42,8 +43,9 @@ def from_labels(
     Args:
         task: A single-label or multi-label task. Its labels' names, or their descriptions, must say what they mean.
         model: A language model or a sentence encoder, as a name on the hub or a folder. By default, the models are
-            picked by the number of labels and the rows' languages.
-        sample: Rows like those to be classified. They only show which languages the default models must read.
+            picked by the number of labels, and by the languages of their names and of the rows.
+        sample: Rows like those to be classified. They only show which languages to expect. A row in a language that
+            no model reads gets no label.
         unlabeled: Rows to calibrate on: the scores are shifted so that, over these rows, no label is preferred.
         prompt: The patterns, the length limit and calibration. With `calibrate=True` and no `unlabeled` rows,
             content-free inputs such as "N/A" are calibrated on. Several patterns are averaged.
@@ -73,19 +75,30 @@ def from_labels(
     clozes, encoders = _pick(job, [*islice(sample, ROWS_TO_TELL_LANGUAGE), *unlabeled[:ROWS_TO_TELL_LANGUAGE]])
     used = clozes + encoders
 
-    terms = [("scores", HeadTerm(np.full(len(task.labels), _CLOZE_WEIGHT / len(clozes), np.float32))) for _ in clozes]
-    weight = _NAMES_WEIGHT if clozes else _NAMES_WEIGHT_ALONE
-    embedded = (name_embeddings(job, candidate) for candidate in encoders)
-    terms += [("embedding", _cosine_term(names, weight / len(encoders))) for names in embedded if names is not None]
-    head = Head({f"{index}.{name}": term for index, (name, term) in enumerate(terms)}, np.zeros(len(task.labels)))
+    names = {candidate: name_embeddings(job, candidate) for candidate in encoders}
+    features = {}
     # Content-free calibration is not the default, since it does the default models as much harm as good.
     if prompt.calibrate or unlabeled:
-        features = extract(job, used, calibration_rows(task, unlabeled)).values()
-        named = {f"{index}.{name}": found[name] for index, found in enumerate(features) for name in found}
-        head.bias = -log_softmax(head.scores(named)).mean(axis=0)
-    head.labels_compete[:] = task.is_multi_label
+        by_model = extract(job, used, calibration_rows(task, unlabeled)).values()
+        features = {f"{index}.{name}": found[name] for index, found in enumerate(by_model) for name in found}
+
+    def head_on(chosen: list[Candidate]) -> Head:
+        terms, cloze_count = {}, sum(each.is_cloze for each in chosen)
+        for each in chosen:
+            if (embedded := names.get(each)) is None:
+                weights = np.full(len(task.labels), _CLOZE_WEIGHT / cloze_count, np.float32)
+                terms[f"{used.index(each)}.scores"] = HeadTerm(weights)
+            else:
+                weight = (_NAMES_WEIGHT if cloze_count else _NAMES_WEIGHT_ALONE) / (len(chosen) - cloze_count)
+                terms[f"{used.index(each)}.embedding"] = _cosine_term(embedded, weight)
+        head = Head(terms, np.zeros(len(task.labels)))
+        if features:
+            head.bias = -log_softmax(head.scores(features)).mean(axis=0)
+        head.labels_compete[:] = task.is_multi_label
+        return head
+
     log.info("scoring by the labels' names, with %s", " and ".join(dict.fromkeys(each.model_name for each in used)))
-    return StackedPredictor(task=task, options=options, extractors=[each.extractor for each in used], head=head)
+    return stacked_predictor(job, used, head_on)
 
 
 def _check_arguments(task: Task, unlabeled: Sequence[Example], prompt: PromptOptions, options: ScoringOptions) -> None:

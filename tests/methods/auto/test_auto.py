@@ -26,6 +26,7 @@ from flagprompt.cloze import InputForm
 from flagprompt.cloze.default_patterns import written_pvps
 from flagprompt.methods.auto import learning, ridge
 from flagprompt.methods.auto.folds import Folds
+from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks.data.infer_task import new_task, with_columns
 from samples import OFFICIAL, TICKETS, TOPICS, as_csv, topical
 
@@ -106,11 +107,13 @@ def test_held_out_scores_are_those_of_a_kernel_ridge_without_the_fold():
 
     folds = Folds.stratified(TASK, topical(30))
     feature = np.random.default_rng(0).normal(size=(30, 5)).astype(np.float32)
-    term, held_out = ridge.fit_ridge(feature, folds, is_embedding=True)
+    term, held_out = ridge.fit_ridge(Windowed.whole(feature), folds, is_embedding=True)
     inputs, targets, fold = term.scaled(feature), folds.targets.toarray() - 1 / 3, folds.numbers == 0
     reference = KernelRidge(alpha=0.1, kernel="rbf", gamma=1)
     assert held_out[fold] == pytest.approx(reference.fit(inputs[~fold], targets[~fold]).predict(inputs[fold]), abs=0.01)
-    assert term.scores(feature) == pytest.approx(reference.fit(inputs, targets).predict(inputs), abs=0.01)
+    assert term.scores(Windowed.whole(feature)) == pytest.approx(
+        reference.fit(inputs, targets).predict(inputs), abs=0.01
+    )
 
 
 def test_many_labels_leave_out_the_language_model(tiny):
@@ -125,16 +128,6 @@ def test_unlabeled_rows_teach_an_encoder_where_that_helps():
     test = topical(300, seed=1, noise=0.3)
     assert "self-trained on" in str(taught.training["chose"])
     assert taught.evaluate(test).loss < plain.evaluate(test).loss
-
-
-def test_other_languages_get_a_model_that_reads_them(tiny):
-    assert str(tiny("roberta")) not in models_of(fit(TASK, topical(9)))  # jumbled English is English
-    german = [Example({"text": "Ich kann mich seit gestern nicht mehr anmelden, bitte helfen Sie mir."})]
-    assert models_of(fit(TASK, topical(9) + german)) == [str(tiny("flan")), str(tiny("roberta"))]
-    russian = [
-        Example({"text": f"Я не могу войти в свой аккаунт {n} дней"}, row.label) for n, row in enumerate(topical(9))
-    ]
-    assert models_of(fit(TASK, russian)) == [str(tiny("roberta"))]
 
 
 def test_multi_label(tmp_path):
