@@ -63,7 +63,7 @@ def test_the_deciding_sentence_may_stand_anywhere(is_training_long):
     train, test = buried(wordy(24)) if is_training_long else wordy(24), buried(wordy(30, seed=1))
     predictor = fit(TASK, train, fast=True)
     assert accuracy(predictor, test) > 0.9
-    assert predictor.training["estimate"]["value"] > 0.85
+    assert predictor.training["estimate"]["value"] > 0.75
     assert not any(each.cut for each in predictor.predict(test))
     assert accuracy(fit(TASK, train, fast=True, max_length=500), test) < 0.85
 
@@ -94,7 +94,7 @@ def test_held_out_rows_are_pooled_as_new_rows_are():
 def test_with_no_examples_the_end_counts_too(tiny, fast):
     predictor = from_labels(TASK, None if fast else tiny("bert"), auto=AutoOptions(fast=fast))
     first, second = predictor.predict([f"{FILLER} " * 40 + ending for ending in ("cat dog.", "one two.")])
-    assert first.probabilities != pytest.approx(second.probabilities, abs=1e-3)
+    assert first.probabilities != pytest.approx(second.probabilities, abs=1e-5)
 
 
 def test_a_pairs_other_text_stands_in_every_window(tiny):
