@@ -14,6 +14,7 @@ from flagprompt.methods.auto.routing import stacked_predictor
 from flagprompt.methods.job import Job
 from flagprompt.models import Hardware
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, ScoringOptions, TrainingOptions
+from flagprompt.parallel.states import check_unsharded
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.predictors.calibration import calibration_rows
 from flagprompt.predictors.stacked import Head, HeadTerm
@@ -22,7 +23,6 @@ from flagprompt.utils.reporting import log
 
 # Each is shared by all the models of its kind.
 _CLOZE_WEIGHT, _NAMES_WEIGHT, _NAMES_WEIGHT_ALONE = 0.45, 3.0, 10.0
-_OPTIONS_FOR_RANKS = ("model_parallel_size", "deepspeed_config", "rank_timeout")
 
 
 def from_labels(
@@ -102,8 +102,7 @@ def from_labels(
 
 
 def _check_arguments(task: Task, unlabeled: Sequence[Example], prompt: PromptOptions, options: ScoringOptions) -> None:
-    if unused := [f"--{name.replace('_', '-')}" for name in _OPTIONS_FOR_RANKS if name in options.changed()]:
-        raise FlagpromptError(f"scoring by the labels' names runs in one process; leave out {listing(unused)}")
+    check_unsharded(options)
     Hardware.choose(options)  # fails before anything is downloaded
     if not task.has_classes:
         raise FlagpromptError(f"a {task.kind} task has no label names to score by; use its PVPs and a language model")

@@ -205,7 +205,8 @@ def test_fit_refuses_what_would_have_no_effect(tiny, no_weights, task, given, me
         (TASK, {"unlabeled": topical(9), "prompt": PromptOptions(calibrate=False)}, "only for calibration"),
         (TASK, {"unlabeled": [Example({"text": " "})]}, "any text"),
         (TASK, {"auto": FAST, "prompt": PromptOptions(input_form="cloze")}, "--input-form"),
-        (TASK, {"options": ScoringOptions(rank_timeout=5)}, "leave out --rank-timeout"),
+        (TASK, {"options": ScoringOptions(rank_timeout=5)}, "rank_timeout needs a launcher"),
+        (TASK, {"options": ScoringOptions(model_parallel_size=2)}, "leave out --model-parallel-size"),
         (choice_task(), {}, "a choice task has no label names"),
     ],
 )
