@@ -57,6 +57,7 @@ class Outcome(NamedTuple):
     is_in_interval: bool
     calibration_error: float
     models: str
+    fits_none: float  # the share of the test rows with that flag
 
 
 def accuracy(context: Context) -> None:
@@ -77,6 +78,7 @@ def harder(context: Context) -> None:
     for name in context.selected(HARDER):
         run = _fit_and_test(context, name, sample=0)
         context.report(f"{name}, with {run.models}", f"{run.score:.1f}")
+        context.report(f"{name}: flagged 'fits none'", f"{run.fits_none:.1%}")
 
 
 def languages(context: Context) -> None:
@@ -110,6 +112,7 @@ def _fit_and_test(context: Context, name: str, sample: int) -> Outcome:
         estimate["low"] <= score <= estimate["high"],
         analyse(task, test, predictions).calibration_error,
         " + ".join(part.model.source.name.rpartition("/")[2] for part in predictor.parts),
+        fmean(each.doubt == "fits none" for each in predictions),
     )
 
 
@@ -118,6 +121,7 @@ def _summarize(context: Context, name: str, runs: list[Outcome], is_single_label
     context.report(f"{name}: own estimate", f"{fmean(run.estimate for run in runs):.1f}")
     held = sum(run.is_in_interval for run in runs)
     context.report(f"{name}: runs whose 95% interval holds their test score", f"{held} of {len(runs)}")
+    context.report(f"{name}: flagged 'fits none'", f"{fmean(run.fits_none for run in runs):.1%}")
     if is_single_label:
         context.report(f"{name}: calibration error", f"{fmean(run.calibration_error for run in runs):.3f}")
 

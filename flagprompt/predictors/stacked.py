@@ -89,6 +89,7 @@ class Head:
     def p_values(self, features: Features, scores: Array) -> Array | None:
         """Conformal p-values of being in distribution, [rows]: the share of held-out rows that were less typical.
 
+        Below the least typical of those rows it falls off exponentially, so that a few rows can still give a small one.
         None if there were too few training rows to tell.
         """
         if not len(self.held_out_ood_scores):
@@ -100,8 +101,11 @@ class Head:
             if term.centroids is not None
         ]
         ood_scores = ood_features(scores, distances) @ self.ood_weights
-        ranks = np.searchsorted(self.held_out_ood_scores, ood_scores, side="right")
-        return (ranks + 1) / (len(self.held_out_ood_scores) + 1)
+        held_out = self.held_out_ood_scores
+        ranks = np.searchsorted(held_out, ood_scores, side="right")
+        tail = held_out[: max(len(held_out) // 4, 3)]
+        scale = max((tail[-1] - tail[:-1]).mean(), 1e-6)  # the maximum-likelihood estimate for an exponential tail
+        return (ranks + 1) / (len(held_out) + 1) * np.exp(np.minimum(ood_scores - held_out[0], 0) / scale)
 
     def tensors(self) -> dict[str, Array]:
         """Every array, under the key that a run stores it by."""

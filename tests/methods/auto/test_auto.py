@@ -12,6 +12,7 @@ import transformers
 
 from flagprompt import (
     AutoOptions,
+    DoubtOptions,
     Example,
     FlagpromptError,
     builtin_tasks,
@@ -26,6 +27,7 @@ from flagprompt.cloze import InputForm
 from flagprompt.cloze.default_patterns import written_pvps
 from flagprompt.methods.auto import learning, ridge
 from flagprompt.methods.auto.folds import Folds
+from flagprompt.predictors.stacked import Head
 from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks.data.infer_task import new_task, with_columns
 from samples import OFFICIAL, TICKETS, TOPICS, as_csv, topical
@@ -172,7 +174,18 @@ def test_rows_of_a_held_out_label_fit_none():
         )
         for labels in (known, list(TOPICS)[2:])
     ]
-    assert flagged[0] < 0.2 < 0.8 < flagged[1]
+    assert flagged[0] < 0.08 < 0.8 < flagged[1]
+
+
+@pytest.mark.parametrize("rows", [12, 24, 48, 500])
+def test_about_three_rows_in_a_hundred_that_do_fit_are_flagged(rows):
+    generator, flagged = np.random.default_rng(0), []
+    for _ in range(300):
+        held_out, new = (-generator.gamma(4, size=count) for count in (rows, 200))
+        head = Head({}, np.zeros(2), ood_weights=np.ones(1), held_out_ood_scores=np.sort(held_out) + 100)
+        scores = np.stack([new + 100, -new - 100], axis=1)  # whose top score's margin is `new + 100`
+        flagged.append(np.mean(head.p_values({}, scores) < DoubtOptions().min_fit))
+    assert 0.015 < np.mean(flagged) < 0.045
 
 
 def test_written_patterns():
