@@ -10,7 +10,7 @@ from flagprompt.tasks import Example
 Encoded = TypeVar("Encoded")
 
 # Enough rows to find batches of like length, and few enough to keep memory flat.
-_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2_000_000
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 500_000
 _EAGER_SIZES = (1, 16, 128)
 
 

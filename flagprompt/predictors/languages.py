@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence, Set
+from functools import cache
 from typing import Any
 
 from flagprompt.tasks import Example
@@ -61,6 +62,13 @@ def _words(text: str) -> list[str]:
 
 def _scores(words: list[str]) -> dict[str, float]:
     """Each language's log-likelihood, from a naive Bayes model of byte n-grams."""
-    import py3langid
+    ranking = _identifier().rank(f" {' '.join(words)} ")
+    return {language: score for language, score in ranking if language not in _IGNORED}
 
-    return {language: score for language, score in py3langid.rank(f" {' '.join(words)} ") if language not in _IGNORED}
+
+@cache
+def _identifier() -> Any:
+    """One of our own, since a host program may have limited py3langid's shared one to a few languages."""
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE)

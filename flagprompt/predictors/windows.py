@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -104,7 +104,7 @@ def window_limit(scorer: Scorer, in_windows: bool) -> str:
     name, length = scorer.model.source.name, scorer.strategy.max_length
     if not in_windows:
         return length_limit(name, length)
-    return f"{length_limit(name, _most_tokens(scorer.strategy))} of a row's longest text, and {length:,} at a time"
+    return f"{length_limit(name, _most_tokens(scorer.strategy))} of a text, and {length:,} at a time"
 
 
 def _most_tokens(strategy: CollateStrategy) -> int:
@@ -113,22 +113,23 @@ def _most_tokens(strategy: CollateStrategy) -> int:
 
 def _split_row(scorers: Sequence[Scorer], row: Example, whole: Sequence[Record]) -> tuple[list[Example], bool]:
     """The windows of the field that lost most, each with all the other fields, and whether its end is left out."""
-    losses = [(lost, name, index) for index, record in enumerate(whole) for name, lost in record.cut]
-    _, name, index = max(losses)
-    strategy = scorers[index].strategy
+    _, name, index = max((lost, name, index) for index, record in enumerate(whole) for name, lost in record.cut)
+    strategy, is_encoder = scorers[index].strategy, scorers[index].model.kind == "encoder"
+    text, others = row.fields[name], row.fields
+    if is_encoder and len(scorers) == 1:
+        # It embeds the fields as one text, so each takes its turn, and drowns no other's sentences.
+        text, others = "\n".join(row.fields[each] for each in strategy.task.fields), dict.fromkeys(row.fields, "")
 
-    def with_text(text: str) -> Example:
-        return replace(row, fields={**row.fields, name: text})
+    def window(own: str) -> Example:
+        return Example({**others, name: own}, place=row.place)
 
-    [rest] = strategy.encode([with_text("x")])
+    [rest] = strategy.encode([window("x")])
     room = strategy.max_length - len(rest.before) - len(rest.after) - max(map(len, rest.answers))
     # If the other fields are long too, they are cut to make room.
     size = max(int(_SAFE_SHARE * max(room, strategy.max_length / 3)), 1)
-    enough = size
-    if scorers[index].model.kind == "encoder":
-        enough, size = _ENCODER_LEAST, min(size, _ENCODER_MOST)
-    texts, is_cut = split_text(strategy.tokenizer, row.fields[name], enough, size, _most_tokens(strategy))
-    return [with_text(text) for text in texts], is_cut
+    enough, size = (_ENCODER_LEAST, min(size, _ENCODER_MOST)) if is_encoder else (size, size)
+    texts, is_cut = split_text(strategy.tokenizer, text, enough, size, _most_tokens(strategy))
+    return list(map(window, texts)), is_cut
 
 
 def split_text(
@@ -139,10 +140,9 @@ def split_text(
     A window takes sentences until it has `enough` tokens or an even share of them all, and never has more than `size`.
     """
     text = text.strip()
+    sentences = _SENTENCE_END.split(text[: most_tokens * _MOST_CHARACTERS_A_TOKEN])
     pieces, total = [], 0
-    for piece, tokens in _measured(
-        tokenizer, _SENTENCE_END.split(text[: most_tokens * _MOST_CHARACTERS_A_TOKEN]), size
-    ):
+    for piece, tokens in _measured(tokenizer, sentences, size):
         if total + tokens > most_tokens:
             break
         pieces.append((piece, tokens))

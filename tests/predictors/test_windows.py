@@ -8,7 +8,17 @@ import re
 import numpy as np
 import pytest
 
-from flagprompt import AutoOptions, Example, ScoringOptions, export_onnx, fit, from_labels, load_run, read_labelled
+from flagprompt import (
+    AutoOptions,
+    Example,
+    ScoringOptions,
+    Task,
+    export_onnx,
+    fit,
+    from_labels,
+    load_run,
+    read_labelled,
+)
 from flagprompt.cloze import TokenizerAdapter
 from flagprompt.methods.auto import ridge
 from flagprompt.methods.auto.folds import Folds
@@ -106,6 +116,14 @@ def test_a_pairs_other_text_stands_in_every_window(tiny):
     assert len(decoded) > 1
     assert all("three four" in text for text in decoded)
     assert [each.cut for each in predictor.predict([("cat", long), (long, long)])] == [False, True]
+
+
+def test_an_encoder_reads_each_of_several_long_fields():
+    task = Task(name="mail", fields=("subject", "body"), labels=tuple(TOPICS), pair=False)
+    rows = [Example({"subject": "", "body": row.fields["text"]}, row.label) for row in wordy(24)]
+    test = [Example({"subject": row.fields["text"], "body": FILLER * 60}, row.label) for row in buried(wordy(9, 1))]
+    evaluation = fit(task, rows, fast=True).evaluate(test)
+    assert (evaluation.metrics["accuracy"] > 0.85, evaluation.cut) == (True, 0)
 
 
 def test_a_row_past_the_limit_is_marked(cli, write, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from msgspec import structs
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, probe_strategy
 from flagprompt.cloze.default_patterns import label_texts, probes, text_slots, written_pvps
 from flagprompt.cloze.filling import MOST_LISTED_OPTIONS
-from flagprompt.errors import FlagpromptError, located
+from flagprompt.errors import FlagpromptError, listing, located
 from flagprompt.methods.auto.languages import LanguageEvidence, can_spell, is_multilingual
 from flagprompt.methods.job import Job
 from flagprompt.models import ClozeModel, EncoderModel, Model
@@ -58,6 +58,9 @@ class Candidate:
     def model_name(self) -> str:
         return self.extractor[0].model.source.name
 
+    def reads(self, language: str) -> bool:
+        return self.languages is None or language in self.languages
+
 
 def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
     """The cloze candidates, and then the encoders. `sample` shows which languages and scripts the models must read."""
@@ -65,7 +68,7 @@ def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
     if job.auto.fast and (job.model or job.auto.embedding_model or cloze_flag):
         other = cloze_flag or ("--model" if job.model else "--embedding-model")
         raise FlagpromptError(f"--fast picks its own model and uses no pattern; leave out --fast or {other}")
-    evidence = LanguageEvidence.of(job.task, sample)
+    evidence = LanguageEvidence.of(job.task, sample, has_labelled_rows=bool(job.train))
     if job.model or job.auto.embedding_model:
         return _named(job, evidence)
     if reason := evidence.beyond_english():
@@ -118,7 +121,10 @@ def _named(job: Job, evidence: LanguageEvidence) -> list[Candidate]:
         clozes = [_candidate(job, model, [strategy], evidence, is_required=True) for strategy in strategies]
     if (flag := _cloze_flag(job)) and not clozes:
         raise FlagpromptError(f"a sentence encoder reads no pattern; leave out {flag}, or name a language model")
-    return clozes + [_encoder(job, name, evidence, is_required=True) for name in encoders]
+    named = clozes + [_encoder(job, name, evidence, is_required=True) for name in encoders]
+    if unread := [code for code in evidence.expected() if not any(each.reads(code) for each in named)]:
+        log.warning("no model that was named can spell %s, so rows in it will get no label", listing(unread))
+    return named
 
 
 def _cloze_strategies(job: Job, model: ClozeModel) -> list[CollateStrategy]:

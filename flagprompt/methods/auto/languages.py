@@ -27,12 +27,14 @@ class LanguageEvidence:
     names_language: str | None  # None for English
 
     @classmethod
-    def of(cls, task: Task, rows: Sequence[Example]) -> Self:
+    def of(cls, task: Task, rows: Sequence[Example], has_labelled_rows: bool) -> Self:
         others = defaultdict(list)
         for row in rows:
             if language := other_language(row):
                 others[language].append(row)
-        names = Example({"text": ", ".join(label_texts(task) or ())})
+        text = ", ".join(label_texts(task) or ())
+        # Labelled rows are better evidence than names such as "pasta" and "risotto", which English may have borrowed.
+        names = Example({"text": "" if has_labelled_rows and text.isascii() else text})
         return cls(rows, others, names, other_language(names))
 
     def beyond_english(self) -> str:
@@ -43,12 +45,14 @@ class LanguageEvidence:
             return f"some rows are not in English ({shares})"
         return f"the labels' names are not in English ({self.names_language})" if self.names_language else ""
 
-    def spelt_by(self, tokenizer: TokenizerAdapter) -> frozenset[str]:
-        """The languages besides English that the names or 2% of the rows are in, if the tokenizer can spell them."""
+    def expected(self) -> dict[str, Sequence[Example]]:
+        """The languages besides English that the names or 2% of the rows are in, each with its texts."""
         common = {language: rows for language, rows in self.others.items() if self._is_common(len(rows))}
-        if self.names_language:
-            common.setdefault(self.names_language, [self.names])
-        return frozenset(language for language, rows in common.items() if can_spell(tokenizer, rows))
+        return {self.names_language: [self.names], **common} if self.names_language else common
+
+    def spelt_by(self, tokenizer: TokenizerAdapter) -> frozenset[str]:
+        """The `expected` languages that a tokenizer can spell."""
+        return frozenset(language for language, rows in self.expected().items() if can_spell(tokenizer, rows))
 
     def _is_common(self, count: int) -> bool:
         return count >= _LEAST_SHARE * len(self.rows)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from flagprompt import ClozeClassifier, Example, fit, from_labels, load_run, read_labelled, rows_to_label
+from flagprompt import AutoOptions, ClozeClassifier, Example, fit, from_labels, load_run, read_labelled, rows_to_label
 from flagprompt.cloze import TokenizerAdapter
 from flagprompt.methods.auto.languages import is_multilingual
 from flagprompt.predictors.onnx.graph import check_exportable
@@ -53,6 +53,13 @@ def test_the_labels_names_show_the_language(tiny, names):
     assert all(each.label for each in classifier.predictions(["荷物が届きません", GERMAN]))
 
 
+def test_borrowed_names_do_not_outweigh_english_rows(tiny):
+    names = dict(zip(TOPICS, ["facture", "livraison", "panne"], strict=True))
+    task, rows = new_task(list(names.values())), [Example(row.fields, names[row.label]) for row in topical(9)]
+    assert models_of(fit(task, rows, fast=True)) == [str(tiny("xlm-roberta"))]
+    assert models_of(from_labels(task, auto=AutoOptions(fast=True))) == [str(tiny("roberta"))]
+
+
 def test_a_row_that_no_model_reads_gets_no_label(cli, write, tmp_path):
     predictor = fit(TASK, topical(12), save_dir=tmp_path / "run")
     rows = write("rows.csv", f'text,label\ncat dog cat,pet\n"{GERMAN}",pet\n{RUSSIAN},pet\n')
@@ -81,9 +88,10 @@ def test_a_row_that_the_language_model_cannot_read_goes_to_the_encoder_alone(tin
     assert all(each.label for each in both)
 
 
-def test_a_named_model_reads_the_training_rows_languages_if_it_can_spell_them(tiny):
+def test_a_named_model_reads_the_training_rows_languages_if_it_can_spell_them(tiny, caplog):
     predictor = fit(TASK, topical(9) + unlabeled(GERMAN) + unlabeled(RUSSIAN), model=tiny("flan"))
     assert [each.label is None for each in predictor.predict([GERMAN, RUSSIAN, SWAHILI])] == [False, True, True]
+    assert "no model that was named can spell ru" in caplog.text
 
 
 @pytest.mark.slow
