@@ -172,5 +172,4 @@ def test_the_real_models_find_a_ticket_among_small_print(how):
     predictor = from_labels(task) if how == "names" else fit(task, rows, fast=how == "fast")
     test = task.read(TICKETS / "test.csv")
     test = [row for label in task.labels for row in [row for row in test if row.label == label][:3]]
-    print(how, accuracy(predictor, test), accuracy(predictor, buried(test, 36, small_print)))
     assert accuracy(predictor, buried(test, 36, small_print)) > 0.7

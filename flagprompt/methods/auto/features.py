@@ -25,7 +25,8 @@ def reads_in_windows(job: Job) -> bool:
 
 
 def extract(job: Job, candidates: Sequence[Candidate], rows: Sequence[Example]) -> FeaturesByModel:
-    features, cuts, in_windows = {}, {}, reads_in_windows(job)
+    features, in_windows = {}, reads_in_windows(job)
+    cuts: dict[str, int] = {}  # by the model's limit, so that its several patterns give one warning
     for candidate in candidates:
         extractor, chunks, cut = candidate.extractor, [], 0
         # A labelled row would be encoded with its target, which is as long as there are labels.
