@@ -22,6 +22,10 @@ CASES = {
     "setfit": Case(
         "auto.against_setfit", "auto's speed and accuracy beside SetFit's", "data only precision environment"
     ),
+    "harder": Case(
+        "auto.harder", "auto's accuracy on long texts and other languages", "data only rows unlabeled precision"
+    ),
+    "languages": Case("auto.languages", "How many rows get no label from auto for their language"),
     "fits-none": Case("auto.fits_none", "How well auto flags rows of labels that it never saw", "data only precision"),
     "chart": Case("chart.draw", "Draw docs/accuracy-and-speed.png from the tables of the docs", ""),
     "finetune": Case("finetuning.accuracy", "Accuracy on SST-2 and CB at the default settings", "data only"),
@@ -50,10 +54,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "data": {
         "type": lambda name: Path(name).resolve(),
         "required": True,
-        "help": "A folder with superglue/, glue/, fewshot/ and multilabel/ in it.",
+        "help": "A folder with superglue/, glue/, clue/, fewshot/, harder/ and multilabel/ in it.",
     },
     "only": {"nargs": "+", "metavar": "PART", "help": "Run only these data sets or parts. A wrong name lists them."},
     "samples": {"type": int, "choices": (1, 2, 3), "help": "How many of a set's three training samples to use."},
+    "rows": {"type": int, "help": "Use only the first so many test rows of each set."},
     "fast": {"action": "store_true", "help": "Train with --fast."},
     "unlabeled": {"action": "store_true", "help": "Give auto each set's unlabeled rows too."},
     "precision": {"choices": ("auto", "fp32", "bf16"), "help": "flagprompt's precision. The docs give fp32."},

@@ -33,6 +33,7 @@ class Context:
     data: Path = Path()
     only: Collection[str] = ()
     samples: int = 3
+    rows: int | None = None
     fast: bool = False
     unlabeled: bool = False
     precision: str = "auto"

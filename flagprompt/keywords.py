@@ -138,7 +138,7 @@ class EstimatorParameters:
     """A row may have several labels. Default: by the label cells."""
     min_confidence: float = 0.5
     """Below this probability, a row is flagged 'not sure'."""
-    min_fit: float = 0.1
+    min_fit: float = 0.03
     """A row less typical than this share of the known labels' rows is flagged 'fits none'."""
     abstain: bool = False
     """Give a flagged row no label."""

@@ -171,7 +171,7 @@ class DoubtOptions(Options):
 
     min_confidence: float = option(0.5, "Below this probability, a row is flagged 'not sure'.", least=0, most=1)
     min_fit: float = option(
-        0.1, "A row less typical than this share of the known labels' rows is flagged 'fits none'.", least=0, most=1
+        0.03, "A row less typical than this share of the known labels' rows is flagged 'fits none'.", least=0, most=1
     )
     abstain: bool = option(False, "Give a flagged row no label.")
 

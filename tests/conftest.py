@@ -40,7 +40,8 @@ def tiny_defaults(request, tiny, monkeypatch):
     if request.node.get_closest_marker("real_models"):
         return
     defaults = {"LANGUAGE_MODEL": "flan", "ENCODER": "distilbert", "SMALL_ENCODER": "xlm-roberta"}
-    for constant, name in (defaults | {"MULTILINGUAL_ENCODER": "roberta"}).items():
+    defaults |= {"MULTILINGUAL_ENCODER": "roberta", "MULTILINGUAL_LANGUAGE_MODEL": "deberta"}
+    for constant, name in defaults.items():
         monkeypatch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(tiny(name)))
     monkeypatch.setattr("flagprompt.methods.auto.LANGUAGE_MODEL", str(tiny("flan")))
 

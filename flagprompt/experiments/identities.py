@@ -75,7 +75,8 @@ def weights_of(name: str) -> str | None:
 
 def default_auto_models() -> list[str]:
     """The models among which auto picks when none is named."""
-    return [candidates.LANGUAGE_MODEL, candidates.ENCODER, candidates.SMALL_ENCODER, candidates.MULTILINGUAL_ENCODER]
+    english = [candidates.LANGUAGE_MODEL, candidates.ENCODER, candidates.SMALL_ENCODER]
+    return [*english, candidates.MULTILINGUAL_ENCODER, candidates.MULTILINGUAL_LANGUAGE_MODEL]
 
 
 def hardware_of(options: ScoringOptions) -> str | None:

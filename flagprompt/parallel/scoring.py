@@ -31,6 +31,11 @@ def balance_tokens(shapes: Sequence[Shape], ranks: int) -> list[list[int]]:
     return shares
 
 
+def check_same_records(ranks: Ranks, records: Batch) -> None:
+    if len(set(ranks.gather(hash(tuple((*each.before, *each.after) for each in records.records))))) > 1:
+        raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
+
+
 @torch.no_grad()
 def score_on_ranks(
     model: Model, records: Batch, options: ScoringOptions, advance: Callable[[int], None]
@@ -39,8 +44,7 @@ def score_on_ranks(
     Ranks.join(options)
     with watching_ranks():
         shards = _shards(model, options)
-        if len(set(shards.ranks.gather(hash(tuple((*each.before, *each.after) for each in records.records))))) > 1:
-            raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
+        check_same_records(shards.ranks, records)
         data = shards.topology.data
         mine = balance_tokens([model.shape(records, record) for record in records.records], data.size)[data.rank]
         budget = TokenBudget.for_hardware(shards.hardware, options.batch_size)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,11 +18,12 @@ from flagprompt.cloze.records import yes_scores
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
+from flagprompt.predictors.notices import length_limit, warn_of_cuts, warn_of_unread
 from flagprompt.predictors.temperature import Temperature
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
-from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, labelled_rows, require_whole
-from flagprompt.utils.reporting import counted, log, progress
+from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, OTHER_LANGUAGE, labelled_rows, require_whole
+from flagprompt.utils.reporting import progress
 
 Array = NDArray[Any]
 Advance = Callable[[int], None]  # advances a progress bar by a number of rows
@@ -35,6 +37,7 @@ class Scored(NamedTuple):
     scores: Array  # [labels], before the softmax, or in a multi-label task the sigmoid
     cut: bool  # whether the row was truncated
     fit: float | None = None  # the p-value of being in distribution, if the predictor has one
+    unread_language: str | None = None  # the row's language, if the predictor knows that it can't read it
 
 
 @dataclass(frozen=True)
@@ -80,9 +83,13 @@ class Predictor(ABC):
     training: TrainingRecord | None = field(default=None, repr=False)
     trained_rows: frozenset[int] = field(default=frozenset(), repr=False)  # each one's `folded_digest`
 
+    def encode(self, examples: Sequence[Example]) -> Sequence[Batch]:
+        """One batch of these rows for each of the `parts`."""
+        return [part.strategy(examples) for part in self.parts]
+
     @abstractmethod
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
-        """Score rows that are already encoded. `encoded` has one batch of the same rows for each of the `parts`."""
+        """Score the rows that `encode` has encoded."""
 
     @property
     @abstractmethod
@@ -112,13 +119,16 @@ class Predictor(ABC):
             Each input, as an `Example`, with its prediction, in order.
         """
         rows = cut = 0
+        unread: Counter[str] = Counter()
         for example, scored in self.raw_scores(inputs, eager):
             rows, cut = rows + 1, cut + scored.cut
             if self.temperature is not None:
                 scored = scored._replace(scores=self.temperature.soften(scored.scores, self.task.is_multi_label))
-            yield example, self._flagged(example, decide(self.task, example, scored))
-        if cut:
-            log.warning("%d of %s had to be cut to fit", cut, counted(rows, "row"))
+            if scored.unread_language:
+                unread[scored.unread_language] += 1
+            yield example, self._flagged(example, scored)
+        warn_of_cuts(cut, rows, self._length_limits())
+        warn_of_unread(unread, rows)
 
     def raw_scores(self, inputs: Iterable[Input], eager: bool = False) -> Iterator[tuple[Example, Scored]]:
         """As `stream`, but with each row's label scores, before the temperature and the softmax, as its result."""
@@ -126,7 +136,7 @@ class Predictor(ABC):
         require_whole(inputs)
         examples = (as_example(self.task, item) for item in inputs)
         with progress("scoring", len(inputs) * len(self.parts) if isinstance(inputs, Sized) else 0) as advance:
-            for chunk, encoded in encoded_chunks(examples, [part.strategy for part in self.parts], eager):
+            for chunk, encoded in encoded_chunks(examples, self.encode, eager):
                 yield from zip(chunk, self.score(encoded, self.options, advance), strict=True)
 
     def evaluate(
@@ -149,7 +159,7 @@ class Predictor(ABC):
         examples = self.task.examples(examples)
         labelled = labelled_rows(examples)
         predictions = self.predict(labelled) if predictions is None else predictions
-        # A row with no text is a miss, but a correlation needs a number for it.
+        # A row with no label is a miss, but a correlation needs a number for it.
         predicted = [each.forced if self.task.is_regression else each.label for each in predictions]
         values = compute_metrics(self.task, predicted, labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
@@ -182,9 +192,14 @@ class Predictor(ABC):
         """For a stacked predictor, each feature extractor's indices in `parts`, and the head's tensors. Else None."""
         return None
 
-    def _flagged(self, example: Example, prediction: Prediction) -> Prediction:
-        if example.is_blank:
-            return replace(prediction, label=None, doubt=NO_TEXT, withheld=prediction.label)
+    def _length_limits(self) -> list[str]:
+        return [length_limit(part.model.source.name, part.strategy.max_length) for part in self.parts]
+
+    def _flagged(self, example: Example, scored: Scored) -> Prediction:
+        prediction = decide(self.task, example, scored)
+        if example.is_blank or scored.unread_language:
+            doubt = NO_TEXT if example.is_blank else OTHER_LANGUAGE
+            return replace(prediction, label=None, doubt=doubt, withheld=prediction.label)
         if prediction.fit is not None and prediction.fit < self.doubt.min_fit:
             return replace(prediction, doubt=FITS_NONE)
         is_unsure = prediction.confidence is not None and prediction.confidence < self.doubt.min_confidence

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from flagprompt.cloze import Batch
-from flagprompt.errors import FlagpromptError
 from flagprompt.models import Hardware, Model
 from flagprompt.models.batching import TokenBudget
 from flagprompt.models.scoring import read_states, score_labels
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.scoring import score_on_ranks
+from flagprompt.parallel.states import read_states_on_ranks
 from flagprompt.predictors.base import Advance, Scorer, ScorerOutput
 from flagprompt.utils.launch import alone_unless_asked, current_launch
 
@@ -29,9 +29,7 @@ class TorchScorer(Scorer):
             hardware = Hardware.choose(options)
             if current_launch() is not None:
                 if states:
-                    raise FlagpromptError(
-                        "auto runs in one process; start it without a launcher, or use --method finetune"
-                    )
+                    return [ScorerOutput(*row) for row in read_states_on_ranks(self.model, records, options, advance)]
                 return [ScorerOutput(row, {}) for row in score_on_ranks(self.model, records, options, advance)]
             self.model.materialize(hardware)
             budget = TokenBudget.for_hardware(hardware, options.batch_size)

@@ -12,6 +12,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Array, Predictor, Scorer
 from flagprompt.predictors.ensemble import Ensemble
+from flagprompt.predictors.languages import legacy_languages
 from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_legacy_pooling
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
@@ -30,7 +31,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
     Args:
         folder: The run folder.
         options: The device, precision and batch size to score with.
-        max_length: The most tokens in an input, in place of the limit that the run was saved with.
+        max_length: The most tokens in an input, in place of the limit that the run was saved with. A longer row is cut.
 
     Returns:
         The predictor. Its weights are read when it first predicts.
@@ -69,6 +70,9 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
         )
     if manifest.format == 1 and isinstance(predictor, StackedPredictor):
         settle_legacy_pooling(predictor, folder)
+        predictor.head.languages = legacy_languages([stored.name for stored in manifest.models], manifest.training)
+    if max_length is not None and isinstance(predictor, StackedPredictor):
+        predictor.head.in_windows = False
     predictor.temperature = manifest.temperature
     predictor.training = cast("TrainingRecord | None", manifest.training)
     if manifest.trained_rows is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.io.cells import Table, as_text
 from flagprompt.io.writing import TABLE_SUFFIXES, Formatted, write_table
-from flagprompt.tasks.examples import NO_TEXT, Example, Prediction
+from flagprompt.tasks.examples import Example, Prediction
 
 PredictedRow = tuple[Example, Prediction]
 
@@ -22,10 +22,12 @@ def check_file_type(path: Path, as_table: bool = False) -> None:
 def json_lines(results: Iterable[PredictedRow], abstain: bool = False) -> Iterator[str]:
     for example, prediction in results:
         line: dict[str, Any] = {"label": None if abstain and prediction.doubt else prediction.label}
-        if prediction.probabilities and prediction.doubt != NO_TEXT:
+        if prediction.probabilities and prediction.label is not None:
             line["probabilities"] = {as_text(label): value for label, value in prediction.probabilities.items()}
-        if abstain or prediction.doubt == NO_TEXT:
+        if abstain or prediction.label is None:
             line["doubt"] = prediction.doubt
+        if prediction.cut:
+            line["cut"] = True
         if example.id is not None:
             line["idx"] = example.id
         yield json.dumps(line, ensure_ascii=False) + "\n"
@@ -57,7 +59,7 @@ def table(
         added: dict[str, Any] = {"prediction": None if abstain and prediction.doubt else prediction.label}
         if prediction.probabilities:
             added["probability"] = prediction.confidence and round(prediction.confidence, 4)
-        added["doubt"] = prediction.doubt
+        added["doubt"] = "; ".join(filter(None, [prediction.doubt, "cut" * prediction.cut])) or None
         if index == 0:
             yield [*columns, *(_unused(name, columns) for name in added)]
         cells = [example.cells.get(name) for name in columns]
