@@ -39,23 +39,3 @@ def _over_seeds(
         scores.append(predictor.evaluate(test).metrics["accuracy"])
         context.report(f"{name}, finetune, seed {seed}", f"{scores[-1]:.1%}")
     context.report(f"{name}, finetune, mean", f"{fmean(scores):.1%}")
-
-
-def choice_tasks(context: Context) -> None:
-    folders, model = {"copa": "COPA", "wsc": "WSC", "record": "ReCoRD"}, context.model(ROBERTA)
-    for name in context.selected(folders):
-        task = load_task(name)
-        train, dev = (context.read(task, f"superglue/{folders[name]}/{split}.jsonl") for split in ("train", "dev32"))
-        # A row of ReCoRD takes a pass for each length of entity, so the defaults would take hours on a small CPU.
-        steps, max_length = (24, context.size(128, 512)) if name == "record" else (None, None)
-        prompt, metric = PromptOptions(pattern=(0,), max_length=max_length), task.metric_names[-1]
-        before = zero_shot(task, model, prompt)
-        context.report(
-            f"{name}: {metric} on the training rows, before", f"{before.evaluate(train).metrics[metric]:.1%}"
-        )
-        after = fit(task, train, method="finetune", model=model, prompt=prompt, steps=context.size(steps, 2))
-        for title, rows in (("the training rows", train), ("dev32", dev)):
-            context.report(f"{name}: {metric} on {title}, after", f"{after.evaluate(rows).metrics[metric]:.1%}")
-        if task.labels:
-            share = fmean(each.label == task.labels[1] for each in after.predict(dev))
-            context.report(f"{name}: rows of dev32 predicted {task.labels[1]}", f"{share:.1%}")

@@ -1,6 +1,5 @@
 """The methods beside their papers' results. Each case runs grids from the folder experiments/."""
 
-import csv
 import os
 import sys
 import tomllib
@@ -9,36 +8,34 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.context import Context
-from flagprompt import load_task, run_experiment
+from flagprompt import run_experiment
 from flagprompt.experiments.reports import markdown
 
 GRIDS = Path(__file__).with_name("experiments")
 
 
-def sst2(context: Context) -> None:
-    for sample in (0, 1):
-        rows = load_task("sst5").read(context.data / f"fewshot/sst5/train-{sample}.csv")
-        # "very positive" becomes "positive", as in SST-2, which has no neutral sentences.
-        polar = [(row.fields["text"], row.label.split()[-1]) for row in rows if row.label != "neutral"]
-        with (context.scratch / f"train-{sample}.csv").open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([("sentence", "label"), *polar])
-    _run_grids(context, "sst2", "sst2-sentences", SENTENCES=str(context.scratch))
+def lm_bff(context: Context) -> None:
+    _run_grids(context, "sst2", "lm-bff")
+
+
+def choice_tasks(context: Context) -> None:
+    _run_grids(context, "copa", "wsc")
 
 
 def superglue(context: Context) -> None:
-    _run_grids(context, "superglue", "superglue-long")
+    _run_grids(context, "superglue-cut", "superglue-cut-passages", "superglue")
 
 
 def pet(context: Context) -> None:
     _run_grids(context, "pet-200", "pet", "pet-no-labels")
 
 
-def _run_grids(context: Context, *names: str, **variables: str) -> None:
+def _run_grids(context: Context, *names: str) -> None:
     for name in context.selected(names):
         grid = tomllib.loads((GRIDS / f"{name}.toml").read_text("utf-8"))
         if context.smoke:
             _shrink(context, grid)
-        with patch.dict(os.environ, DATA=str(context.data), **variables):
+        with patch.dict(os.environ, DATA=str(context.data)):
             results = run_experiment(grid, (context.out or context.scratch) / name, dry_run=context.dry_run)
         if not context.dry_run:
             print(markdown(results))

@@ -115,11 +115,11 @@ class CollateStrategy:
 
     @property
     def departs_from_format_1(self) -> bool:
-        """Whether version 0.1.0 trained on other tokens, so that a checkpoint of format 1 can't be resumed."""
+        """Whether a training of format 1 had its label words or its demonstrations laid out in another way."""
         tokenizer = self.tokenizer
-        has_space = tokenizer.form.follows_lm_bff and self.pvp.pattern.startswith("{mask}") and not self.task.is_choice
+        has_space = self.pvp.pattern.startswith("{mask}") and not self.task.is_choice
         space_counts = has_space and tokenizer.encode(["the"]) != tokenizer.encode([" the"], [True])
-        return bool(self.pvp.demonstrations or space_counts)
+        return tokenizer.form.follows_lm_bff and bool(self.pvp.demonstrations or space_counts)
 
     def encode(self, examples: Sequence[Example]) -> list[Record]:
         """One record for each example, in order."""

@@ -149,7 +149,7 @@ class CellRunner:
     @property
     def _has_stages(self) -> bool:
         is_built_in = isinstance(self.cell.candidates[0].finals[0].method, str)
-        return is_built_in and getattr(self.cell.traits, "has_stages", False)
+        return is_built_in and self.cell.traits.has_stages
 
     def _runs(self, number: int) -> list[Path]:
         """The run folders of a candidate's final fits."""

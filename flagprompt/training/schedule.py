@@ -15,7 +15,7 @@ from flagprompt.parallel.config_keys import SCHEDULERS
 
 # The default length is ten epochs, within these steps, or three epochs if that is more.
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _FEWEST_EPOCHS = 10, 60, 300, 3
-# Once an epoch's steps all have a loss below this, Adam's updates are too small to change a label.
+# Once an epoch's steps all have a loss below this, more steps change few labels.
 _FITTED_LOSS, _FEWEST_FITTED_STEPS = 0.02, 8
 _LARGE_SET = 2000  # rows, from which the default batch is larger
 
@@ -72,11 +72,6 @@ class Schedule:
             scheduler=scheduler and _filled_in(scheduler, lr, steps, warmup_steps),
             fitted_loss=_FITTED_LOSS if options.steps is None and options.epochs is None else None,
         )
-
-    @property
-    def steps_in_format_1(self) -> int:
-        """The default length with which trainings of format 1 were started."""
-        return max(60, 3 * self.steps_per_epoch)
 
     @property
     def fitted_steps(self) -> int:

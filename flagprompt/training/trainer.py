@@ -28,6 +28,7 @@ from flagprompt.tasks.examples import labelled_rows
 from flagprompt.training.callbacks import Callback, can_stop
 from flagprompt.training.dev_set import DevSet
 from flagprompt.training.engine import Engine, ModelWithLoss
+from flagprompt.training.format_1 import resumed_settings, with_its_inputs, with_its_length
 from flagprompt.training.local_engine import LocalEngine
 from flagprompt.training.loop import Loop
 from flagprompt.training.objective_checks import check_scores_suffice, needs_checking
@@ -38,7 +39,7 @@ from flagprompt.training.schedule import Schedule
 from flagprompt.training.settings import FORMAT, describe, describe_stopping, digest
 from flagprompt.training.temperature_fit import fit_temperature
 from flagprompt.training.tracking import Tracking, check_trackers
-from flagprompt.training.workspace import open_workspace, resumes_format_1, wait_for_last_save
+from flagprompt.training.workspace import open_workspace, wait_for_last_save
 from flagprompt.utils.launch import alone_unless_asked, current_launch
 from flagprompt.utils.reporting import counted, log
 
@@ -148,6 +149,10 @@ class Trainer:
             calibration = task.examples(calibration_dataset, with_labels=False)
             if calibration:
                 check_calibratable(task)
+            wait_for_last_save(options)
+            if (stored := resumed_settings(options)) is not None:
+                collate_fn = with_its_inputs(model, collate_fn, stored)
+                task = collate_fn.task
             if options.adapter is not None and options.adapter != model.adapter:
                 model.adapt(options.adapter)
                 collate_fn = collate_fn.with_tokenizer(model.tokenizer)
@@ -167,7 +172,6 @@ class Trainer:
         options, config, model, strategy = self.options, self._config, predictor.model, predictor.strategy
         records = strategy.for_training(rows)
         strategy.encode(dev_rows)  # so that a faulty dev row fails before any weights load
-        wait_for_last_save(options)
         schedule = self._plan(model, len(records))
         objective = LabelLoss.usual(records, options.balance) if self.objective is None else self.objective
         with_loss = ModelWithLoss(model, objective)
@@ -228,8 +232,8 @@ class Trainer:
         usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
         scheduler = None if self._config is None else self._config.scheduler(options)
         schedule = Schedule.plan(options, rows, usual_lr, scheduler)
-        if schedule.fitted_loss is not None and resumes_format_1(options):
-            return Schedule.plan(replace(options, steps=schedule.steps_in_format_1), rows, usual_lr, scheduler)
+        if schedule.fitted_loss is not None and resumed_settings(options) is not None:
+            return Schedule.plan(with_its_length(options, schedule.steps_per_epoch), rows, usual_lr, scheduler)
         # A small value of the user's own loss needn't mean that the rows are fitted.
         is_known = self.objective is None or self.objective.is_built_in
         return schedule if is_known else replace(schedule, fitted_loss=None)

@@ -59,15 +59,6 @@ def wait_for_last_save(options: TrainingOptions) -> None:
         time.sleep(_SECONDS_BETWEEN_TRIES)
 
 
-def resumes_format_1(options: TrainingOptions) -> bool:
-    """Whether the training would go on from a checkpoint, or find a finished run, of format 1."""
-    if not options.resume or options.save_dir is None:
-        return False
-    if (latest := Checkpoints(folder := Path(options.save_dir), options.keep_checkpoints).latest()) is not None:
-        return latest.format == 1
-    return (folder / MANIFEST).exists() and (read_manifest(folder).training or {}).get("format", 1) == 1
-
-
 def _is_locked(folder: Path) -> bool:
     try:
         with FileLock(folder / ".lock", blocking=False) if (folder / ".lock").exists() else nullcontext():

@@ -21,7 +21,6 @@ from flagprompt import FlagpromptError, load_run, load_task, run_experiment
 from flagprompt.experiments import fitting, grid
 from flagprompt.experiments.definition import load_experiment
 from flagprompt.methods import finetune
-from flagprompt.methods.catalog import Traits
 from flagprompt.training.local_engine import LocalEngine
 from samples import as_csv, reviews
 
@@ -155,7 +154,6 @@ def test_a_stopped_cell_resumes_from_its_checkpoint(folder, monkeypatch, caplog,
     assert not [*folder.glob("out/unfinished/*"), *folder.glob("out/**/checkpoints")]
 
 
-@pytest.mark.skipif(not hasattr(Traits, "has_stages"), reason="PET doesn't measure its stages")
 def test_a_pet_cell_reports_its_stages(folder):
     changes = {"methods": ["pet"], "task": {"unlabeled": folder / "texts.csv"}, "shots": [2]}
     experiment = small(folder, options={"steps": 1, "student_steps": 1}, **changes)

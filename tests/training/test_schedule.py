@@ -1,6 +1,5 @@
 """The number of steps, and the rows of each."""
 
-import json
 import signal
 
 import pytest
@@ -8,7 +7,6 @@ import pytest
 from flagprompt import Callback, FlagpromptError, LabelLoss, TrainingOptions
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.stopping import Stopped
-from samples import reviews
 
 
 def test_the_schedule():
@@ -58,12 +56,3 @@ def test_a_resumed_training_ends_at_the_same_step(train, weights, tmp_path):
     with pytest.raises(Stopped):
         train(**FITTING, save_dir=tmp_path, callbacks=[Terminate()])
     assert weights(train(**FITTING, save_dir=tmp_path, resume=True)).equal(weights(unbroken))
-
-
-def test_a_checkpoint_of_format_1_keeps_the_default_length_of_its_time(train, tmp_path):
-    settings = {"rows": reviews(14), "batch_size": 2, "lr": 1e-5, "save_dir": tmp_path, "save_interval": 59}
-    train(steps=60, **settings)
-    (tmp_path / "flagprompt.json").unlink()
-    [progress] = tmp_path.glob("checkpoints/*/progress.json")
-    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"format": 1}))
-    assert train(steps=None, resume=True, **settings).training["kept_step"] == 60

@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.distillation import LEAST_FIDELITY, Distillation, Student, distil, with_soft_labels
@@ -111,7 +113,9 @@ def _student_or_teacher(
 def _distil(teachers: Teachers, scores: Sequence[TeacherScores], best: int, earlier: EarlierStages) -> Student:
     job = teachers.job
     release()  # the last teacher
-    model, strategy = _new_head(job) if job.settings.student == "head" else _new_cloze(job, teachers.pvps[best])
+    # The student must be trained on the scores that the teachers gave, not on those that the hinge loss reads.
+    pvp = structs.replace(teachers.pvps[best], loss="cross-entropy", shared_masks=False)
+    model, strategy = _new_head(job) if job.settings.student == "head" else _new_cloze(job, pvp)
     log.info("distilling the ensemble into one student")
     return distil(
         model,
