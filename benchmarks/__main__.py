@@ -28,13 +28,11 @@ CASES = {
     "languages": Case("auto.languages", "How many rows get no label from auto for their language"),
     "fits-none": Case("auto.fits_none", "How well auto flags rows of labels that it never saw", "data only precision"),
     "chart": Case("chart.draw", "Draw docs/accuracy-and-speed.png from the tables of the docs", ""),
-    "finetune": Case("finetuning.accuracy", "Accuracy on SST-2 and CB at the default settings", "data only"),
-    "choice-tasks": Case(
-        "finetuning.choice_tasks", "Whether COPA, WSC and ReCoRD fit their training rows", "data only"
-    ),
-    "sst2": Case("papers.sst2", "SST-2 as in LM-BFF, on a short schedule", "data only out dry_run"),
+    "finetune": Case("finetuning.accuracy", "Accuracy on SST-2 and CB after 60 steps", "data only"),
+    "choice-tasks": Case("papers.choice_tasks", "COPA and WSC, zero-shot and fine-tuned", "data only out dry_run"),
+    "lm-bff": Case("papers.lm_bff", "roberta-large on LM-BFF's own splits", "data only out dry_run"),
     "superglue": Case("papers.superglue", "SuperGLUE from FewGLUE's 32 rows", "data only out dry_run"),
-    "pet": Case("papers.pet", "PET and iPET beside their single patterns", "data out dry_run"),
+    "pet": Case("papers.pet", "PET's student beside its teachers, and iPET with no labels", "data only out dry_run"),
     "family": Case("family.run", "Generated patterns, a soft verbalizer and T-Few on SST-2", "data only"),
     "pet-cost": Case("pet_cost.run", "The time and peak memory of a whole PET run", "data only"),
     "precision": Case("precision.run", "How far bf16 moves probabilities from fp32's"),
@@ -54,7 +52,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "data": {
         "type": lambda name: Path(name).resolve(),
         "required": True,
-        "help": "A folder with superglue/, glue/, clue/, fewshot/, harder/ and multilabel/ in it.",
+        "help": "A folder with superglue/, glue/, lm-bff/, clue/, fewshot/, harder/ and multilabel/ in it.",
     },
     "only": {"nargs": "+", "metavar": "PART", "help": "Run only these data sets or parts. A wrong name lists them."},
     "samples": {"type": int, "choices": (1, 2, 3), "help": "How many of a set's three training samples to use."},

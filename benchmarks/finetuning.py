@@ -1,4 +1,4 @@
-"""Accuracy of zero-shot scoring and of `finetune`, with pattern 0 and the default settings."""
+"""Accuracy of zero-shot scoring and of `finetune`, with pattern 0 and 60 steps."""
 
 from collections.abc import Callable
 from statistics import fmean
@@ -33,7 +33,7 @@ def _sst2(context: Context) -> None:
 def _over_seeds(
     context: Context, name: str, task: Task, training_rows: Callable[[int], list[Example]], test: list[Example]
 ) -> None:
-    scores, settings = [], {"model": context.model(ROBERTA), "steps": context.size(None, 2)}
+    scores, settings = [], {"model": context.model(ROBERTA), "steps": context.size(60, 2)}
     for seed in range(3):
         predictor = fit(task, training_rows(seed), method="finetune", seed=seed, **settings)
         scores.append(predictor.evaluate(test).metrics["accuracy"])
