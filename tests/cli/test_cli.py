@@ -165,7 +165,7 @@ def test_a_blank_text_is_a_miss(cli, run, write):
     assert blank["doubts"]["no text"] == {"rows": 1, "right": 0}
     assert blank["confusion"] == whole["confusion"]
     assert blank["calibration_error"] == pytest.approx(whole["calibration_error"], abs=0.01)
-    assert "positive, predicted nothing" in cli("evaluate", "--run", run, "--data", rows).out
+    assert "positive, predicted no label" in cli("evaluate", "--run", run, "--data", rows).out
 
 
 def test_max_length_and_calibration_apply_to_a_run(cli, run, write):

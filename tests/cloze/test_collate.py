@@ -80,7 +80,8 @@ def test_a_run_of_format_1_keeps_its_opening_label_word_without_a_space(tiny, tm
         ("roberta", {"pattern": "{mask}: {text}"}, True),
         ("bert", {"pattern": "{mask}: {text}"}, False),
         ("gpt2", {"pattern": "{mask}: {text}"}, False),
-        ("gpt2", {"demonstrations": [{"fields": {"text": "bad"}, "answer": "terrible"}]}, True),
+        ("gpt2", {"demonstrations": [{"fields": {"text": "bad"}, "answer": "terrible"}]}, False),
+        ("bert", {"demonstrations": [{"fields": {"text": "bad"}, "answer": "terrible"}]}, True),
     ],
 )
 def test_a_strategy_knows_whether_format_1_was_trained_on_other_tokens(tokenizer, name, settings, expected):

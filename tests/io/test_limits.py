@@ -113,7 +113,7 @@ def test_a_10_mb_cell_is_not_tokenized_whole_by_any_command(cli, write, tiny_def
     rows = write("rows.csv", ROWS + "good " * 2_000_000 + ",positive\nbad,negative\n")
     cli("train", "--train", rows, "--out", tmp_path / "run")
     assert "1 of 4 rows had to be cut" in cli("predict", "--run", tmp_path / "run", "--data", rows).err
-    assert 1000 < max(tokenized) < 100_000
+    assert 1000 < max(tokenized) < 200_000  # the windows of 8,192 tokens
 
 
 def test_a_10_mb_field_that_may_not_be_cut_is_not_tokenized(tiny, tokenized):

@@ -54,7 +54,6 @@ def test_tiny_models(tiny, name):
     [
         ("FacebookAI/roberta-base", MASKED),
         ("distilbert/distilgpt2", CAUSAL),
-        ("google-t5/t5-small", SEQ2SEQ),
         *(
             pytest.param(name, auto_class, marks=pytest.mark.slow)
             for name, auto_class in [
@@ -63,6 +62,7 @@ def test_tiny_models(tiny, name):
                 ("distilbert/distilbert-base-uncased", MASKED),
                 ("FacebookAI/xlm-roberta-base", MASKED),
                 ("answerdotai/ModernBERT-base", MASKED),
+                ("google-t5/t5-small", SEQ2SEQ),
                 ("openai-community/gpt2", CAUSAL),
                 ("HuggingFaceTB/SmolLM2-135M", CAUSAL),
             ]

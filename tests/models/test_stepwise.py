@@ -1,5 +1,7 @@
 """What stepwise decoding costs, and free decoding against a plain loop. Stepwise scores are in test_parity.py."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -77,6 +79,7 @@ def test_a_model_learns_to_write_the_referent_from_true_rows_alone(writer):
 
 
 def test_free_decoding_judges_what_a_plain_loop_writes(writer):
+    writer = replace(writer, temperature=None)
     reference, expected = Reference(writer.model.source.folder, MASKED), []
     for row in referent_rows():
         candidate = row.choices[0].text

@@ -103,6 +103,7 @@ def test_a_task_that_cannot_find_the_others_does_not_train_alone(cli, train, mon
     assert "set MASTER_ADDR" in cli(*train, fails=True).err
 
 
+@pytest.mark.slow
 def test_two_nodes_survive_a_killed_and_a_stalled_rank(tiny, write, tmp_path):
     hosts = write("hostfile", "first slots=1\nsecond slots=1\n")
 
