@@ -23,10 +23,12 @@ def check(cli, run, expected):
         assert json.loads(line)["probabilities"] == pytest.approx(json.loads(stored)["probabilities"], abs=1e-4)
 
 
-@pytest.mark.parametrize("run", ["finetune", "auto"])
-def test_a_run_predicts_as_it_did(cli, run):
-    check(cli, run, run)
-    assert json.loads(cli("evaluate", "--run", run, "--data", "rows.csv", "--json").out)["trained_on"] == 12
+def test_each_run_predicts_as_it_did(cli):
+    runs = {path.stem for path in Path().glob("*.jsonl")}
+    assert runs >= {"finetune", "auto"}
+    for run in runs:
+        check(cli, run, run)
+        assert json.loads(cli("evaluate", "--run", run, "--data", "rows.csv", "--json").out)["trained_on"] == 12
 
 
 def test_a_checkpoint_resumes_to_the_run_that_it_came_from(cli):
