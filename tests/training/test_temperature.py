@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from flagprompt import Example, Predictor, Task, load_run
+from flagprompt import Example, Predictor, Task, fit, load_run, load_task
+from flagprompt.predictors.analysis import analyse
 from flagprompt.predictors.base import Scored
 from flagprompt.predictors.temperature import Temperature
 from flagprompt.training.temperature_fit import fit_temperature
@@ -84,3 +85,16 @@ def test_a_run_keeps_its_temperature_and_reports_the_loss_that_it_has(train, tmp
     for again in (load_run(tmp_path), train("roberta", task, trained, trained, **settings, resume=True)):
         assert probabilities(again, trained) == pytest.approx(probabilities(predictor, trained), abs=1e-6)
         assert again.evaluate(trained).loss == pytest.approx(predictor.training["dev"]["loss"], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_real_model_at_the_defaults_ends_early_accurate_and_calibrated(data):
+    task, splits = load_task("sst2"), data / "lm-bff" / "SST-2"
+    predictor = fit(task, task.read(splits / "16-87" / "train.tsv"), method="finetune", precision="fp32")
+    held_out = [row for row in task.read(sorted(splits.glob("*/dev.tsv"))) if not predictor.was_trained_on(row)]
+    predictions = predictor.predict(held_out)
+    evaluation = predictor.evaluate(held_out, predictions=predictions)
+    assert predictor.training["kept_step"] < 40
+    assert evaluation.metrics["accuracy"] > 0.85
+    assert evaluation.loss < 0.45
+    assert analyse(task, held_out, predictions).calibration_error < 0.1
