@@ -18,6 +18,7 @@ from flagprompt.tasks.sampling import sample_rows
 
 # Even at its full margin, a model fitted to n rows a label is taken to err this often, over the square root of n.
 _DOUBT = 0.32
+_FEWEST_ROWS = 16  # a label. With fewer, a model leans on what it knew before, and more doubt would make it too timid
 _PRIOR_ROWS = 8  # the held-out rows that all the training rows together count as
 _LEAST_MARGIN = 0.5  # in logits, after scaling. A few unlucky dev rows must not flatten every probability
 _MOST_ROWS = 256
@@ -33,8 +34,9 @@ def fit_temperature(
         return None
     terms: list[tuple[int, _Decisions]] = []
     if trained := [row for row in trained if row.soft_label is None]:
-        rows_a_label = max(1, len(trained) / fmean(len(predictor.task.outcomes_of(row)) for row in trained))
-        terms.append((_PRIOR_ROWS, _Decisions.of(predictor, trained, _DOUBT / math.sqrt(rows_a_label))))
+        rows_a_label = len(trained) / fmean(len(predictor.task.outcomes_of(row)) for row in trained)
+        least_error = _DOUBT / math.sqrt(max(rows_a_label, _FEWEST_ROWS))
+        terms.append((_PRIOR_ROWS, _Decisions.of(predictor, trained, least_error)))
     if held_out:
         terms.append((len(held_out), _Decisions.of(predictor, held_out, 1 / (len(held_out) + 2))))
     if not terms or (margin := terms[0][1].margin()) <= _LEAST_MARGIN:

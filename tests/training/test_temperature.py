@@ -38,7 +38,7 @@ def confidence(trained, held_out=(), scores="0 12"):
 
 
 def test_confidence_grows_with_the_training_rows_and_falls_fast_below_their_margin():
-    assert [confidence(rows(count)) for count in (32, 512)] == pytest.approx([0.92, 0.98], abs=1e-4)
+    assert [confidence(rows(count)) for count in (8, 32, 512)] == pytest.approx([0.92, 0.92, 0.98], abs=1e-4)
     half = confidence(rows(32), scores="0 6")
     assert 1 / 4 < np.log(half / (1 - half)) / np.log(0.92 / 0.08) < 1 / 3
 
@@ -58,7 +58,7 @@ def test_several_labels_are_softened_without_raising_the_absent_ones_much():
     trained = rows(32, "9 -9 -9 -9", ("a",))
     [prediction] = Written(task=task, temperature=fit_temperature(Written(task=task), trained)).predict(trained[:1])
     assert prediction.label == ("a",)
-    assert prediction.probabilities["b"] == pytest.approx(0.32 / 8**0.5 / 4, abs=1e-4)
+    assert prediction.probabilities["b"] == pytest.approx(0.08 / 4, abs=1e-4)
 
 
 def test_the_order_of_the_labels_never_changes():
