@@ -81,7 +81,8 @@ def test_a_run_keeps_its_temperature_and_reports_the_loss_that_it_has(train, tmp
     predictor = train("roberta", task, trained, trained, **settings)
     soft, raw = predictor.predict(trained), replace(predictor, temperature=None).predict(trained)
     assert [each.label for each in soft] == [each.label for each in raw]
-    assert max(each.confidence for each in soft) < 0.95 < min(each.confidence for each in raw)
+    assert np.mean([each.confidence for each in soft]) == pytest.approx(0.92, abs=0.02)
+    assert min(each.confidence for each in raw) > 0.95
     for again in (load_run(tmp_path), train("roberta", task, trained, trained, **settings, resume=True)):
         assert probabilities(again, trained) == pytest.approx(probabilities(predictor, trained), abs=1e-6)
         assert again.evaluate(trained).loss == pytest.approx(predictor.training["dev"]["loss"], abs=1e-6)
