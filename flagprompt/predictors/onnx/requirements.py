@@ -10,7 +10,7 @@ from flagprompt.utils.storage import Output
 _NAMES = ("requirements.txt", "requirements-flagprompt.txt")
 _HEADER = "# Written by flagprompt export, which replaces this file when it exports here again.\n"
 _EXTRAS = {"onnx", "plots"}
-_ONLY_WITH_TORCH = {"deepspeed", "hjson", "onnxscript", "peft", "psutil", "torch"}
+_ONLY_WITH_TORCH = {"accelerate", "deepspeed", "hjson", "onnxscript", "peft", "psutil", "torch"}
 _BROUGHT_BY_TORCH = {"jinja2"}  # for chat templates
 
 
