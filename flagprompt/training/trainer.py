@@ -158,7 +158,7 @@ class Trainer:
                 collate_fn = collate_fn.with_tokenizer(model.tokenizer)
             predictor = TorchScorer(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
             predictor.trained_rows = frozenset(row.folded_digest() for row in (earlier.labelled if earlier else rows))
-            self._train(predictor, rows, dev, calibration, earlier)
+            self._train(predictor, rows, dev, calibration, earlier, resumes_format_1=stored is not None)
         return predictor
 
     def _train(
@@ -168,11 +168,12 @@ class Trainer:
         dev_rows: Sequence[Example],
         calibration: Sequence[Example],
         earlier: EarlierStages | None,
+        resumes_format_1: bool,
     ) -> None:
         options, config, model, strategy = self.options, self._config, predictor.model, predictor.strategy
         records = strategy.for_training(rows)
         strategy.encode(dev_rows)  # so that a faulty dev row fails before any weights load
-        schedule = self._plan(model, len(records))
+        schedule = self._plan(model, len(records), resumes_format_1)
         objective = LabelLoss.usual(records, options.balance) if self.objective is None else self.objective
         with_loss = ModelWithLoss(model, objective)
         dev = DevSet(predictor, dev_rows, self.metrics) if dev_rows else None
@@ -227,12 +228,12 @@ class Trainer:
                 write_run(predictor, folder, ranks)
                 log.info("saved the run in %s", folder)
 
-    def _plan(self, model: Model, rows: int) -> Schedule:
+    def _plan(self, model: Model, rows: int, resumes_format_1: bool) -> Schedule:
         options = self.options
         usual_lr = model.family.learning_rate if model.adapter is None else LEARNING_RATES[model.adapter.kind]
         scheduler = None if self._config is None else self._config.scheduler(options)
         schedule = Schedule.plan(options, rows, usual_lr, scheduler)
-        if schedule.fitted_loss is not None and resumed_settings(options) is not None:
+        if schedule.fitted_loss is not None and resumes_format_1:
             return Schedule.plan(with_its_length(options, schedule.steps_per_epoch), rows, usual_lr, scheduler)
         # A small value of the user's own loss needn't mean that the rows are fitted.
         is_known = self.objective is None or self.objective.is_built_in
