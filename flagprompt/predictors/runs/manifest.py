@@ -11,7 +11,7 @@ from flagprompt.predictors.temperature import Temperature
 from flagprompt.tasks import PVP, Task
 from flagprompt.utils.encoder_config import EncoderConfig
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "flagprompt.json"
 MODEL_FOLDER = r"^model-[0-9a-f]{12}$"
 TENSOR_FILE = r"^(rows|head)-[0-9a-f]{12}\.safetensors$"
