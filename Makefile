@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 # Where torch comes from. On a machine with no GPU, https://download.pytorch.org/whl/cpu saves gigabytes.
 TORCH_INDEX ?=
+DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OLDEST := $(VENV)/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-slow test-oldest keywords lint docs
+.PHONY: setup demo test test-slow test-gpu test-oldest keywords lint docs
 
 setup: $(INSTALLED)
 
@@ -26,6 +27,12 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# DATA is the folder of the benchmarks' files. The tests would pass by skipping, so a missing GPU fails first.
+test-gpu: setup
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch finds no CUDA GPU')"
+	$(BIN)/pytest $(wildcard tests/*/test_cuda*.py)
+	$(BIN)/python -m benchmarks gpu --data $(DATA)
 
 # The oldest supported transformers goes in a folder of its own, in front of the environment's.
 # It brings an older hub client, which lacks the newer one's pytest plugin.

@@ -1,7 +1,8 @@
 """The plain transformers loops that flagprompt is timed against. They read the same tokens as it does."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -74,17 +75,42 @@ class CarefulLoop(PetStyleLoop):
 
 
 def trainer_seconds(folder: Path, records: Sequence[Any], **settings: Any) -> float:
-    """One epoch of transformers' Trainer, with dynamic padding and a label at the mask."""
+    """The training time of transformers' Trainer, with dynamic padding and a label at the mask."""
     loop = PetStyleLoop(folder, records)
     answers = [loop.answers[index] for index in loop.targets.argmax(1)]
     rows = [
         {"input_ids": ids, "labels": [answer if token == loop.tokenizer.mask_token_id else -100 for token in ids]}
         for ids, answer in zip(loop.rows, answers, strict=True)
     ]
-    with tempfile.TemporaryDirectory() as out:
-        quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
-        arguments = transformers.TrainingArguments(out, num_train_epochs=1, **quiet, **settings)
-        padding = transformers.DataCollatorForTokenClassification(loop.tokenizer)
-        trainer = transformers.Trainer(loop.network, arguments, padding, rows)
-        trainer.remove_callback(transformers.PrinterCallback)
+    multiple = None if settings.get("use_cpu", True) else 8  # which a GPU's tensor cores prefer
+    padding = transformers.DataCollatorForTokenClassification(loop.tokenizer, pad_to_multiple_of=multiple)
+    with _trainer(loop, settings, data_collator=padding, train_dataset=rows) as trainer:
         return trainer.train().metrics["train_runtime"]
+
+
+def trainer_seconds_to_score(folder: Path, records: Sequence[Any], **settings: Any) -> float:
+    """The time to tokenize the rows, sort them by length and get the answers' logits from `Trainer.predict`."""
+    loop = PetStyleLoop(folder, records)
+    tokenizer, texts = loop.tokenizer, loop.tokenizer.batch_decode([row[1:-1] for row in loop.rows])
+
+    def score() -> None:
+        rows = sorted(tokenizer(texts)["input_ids"], key=len, reverse=True)
+        trainer.predict([{"input_ids": ids, "labels": ids.index(tokenizer.mask_token_id)} for ids in rows])
+
+    # The labels are the masks' columns, so that no loss is computed and only the answers' logits are kept.
+    parts = {
+        "data_collator": transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8),
+        "compute_loss_func": lambda outputs, *_, **__: outputs.logits.new_zeros(()),
+        "preprocess_logits_for_metrics": lambda logits, columns: logits[range(len(logits)), columns][:, loop.answers],
+    }
+    with _trainer(loop, settings, **parts) as trainer:
+        return seconds(score, repeats=2)
+
+
+@contextmanager
+def _trainer(loop: PetStyleLoop, settings: dict[str, Any], **parts: Any) -> Iterator[Any]:
+    with tempfile.TemporaryDirectory() as out:
+        usual = {"num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        trainer = transformers.Trainer(loop.network, transformers.TrainingArguments(out, **usual | settings), **parts)
+        trainer.remove_callback(transformers.PrinterCallback)
+        yield trainer

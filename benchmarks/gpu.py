@@ -1,58 +1,114 @@
 """Scoring and training on a GPU, at roberta-large's shape with random weights. A smoke test also runs on a CPU."""
 
+import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
 
-from benchmarks.baselines import MAX_LENGTH, TRAINING_BATCH, CarefulLoop, PetStyleLoop
+from benchmarks.baselines import MAX_LENGTH, TRAINING_BATCH, PetStyleLoop, trainer_seconds, trainer_seconds_to_score
 from benchmarks.context import ROBERTA, Context
-from benchmarks.measuring import logged_steps, seconds
-from flagprompt import ClozeModel, PromptOptions, Trainer, collate_strategy, load_task, zero_shot
+from benchmarks.measuring import seconds
+from flagprompt import Callback, ClozeModel, PromptOptions, Trainer, collate_strategy, load_task, zero_shot
+from flagprompt.models.fastpaths import SWITCH
 
 LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+STEPS = 250  # as in PET
+TRAINER_TRAINING = {
+    "in bf16": {"bf16": HAS_GPU},
+    "in bf16, grouped by length": {"bf16": HAS_GPU, "train_sampling_strategy": "group_by_length"},
+}
+TRAINER_SCORING = {
+    f"in bf16 batches of {size}, with {workers} workers": {
+        "bf16_full_eval": HAS_GPU,
+        "per_device_eval_batch_size": size,
+        "dataloader_num_workers": workers,
+    }
+    for size, workers in ((128, 0), (256, 0), (256, 2))
+}
 
 
 def run(context: Context) -> None:
-    if DEVICE == "cuda":
+    if HAS_GPU:
         print(torch.cuda.get_device_name())
     elif not context.smoke:
         sys.exit("error: this case needs a CUDA GPU")
-    task, folder = load_task("rte"), context.scratch / "model"
     config = transformers.AutoConfig.from_pretrained(context.model(ROBERTA), **context.size(LARGE, {}))
-    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(context.model(ROBERTA)).save_pretrained(folder)
-    model, rows = ClozeModel.from_pretrained(folder), context.read(task, "superglue/RTE/val.jsonl")
-    strategy = collate_strategy(task, model.tokenizer, max_length=MAX_LENGTH)
-    copies, batch, interval = context.size((30, TRAINING_BATCH, 20), (1, 4, 1))
-
-    predictor = zero_shot(task, model, PromptOptions(pattern=(0,), max_length=MAX_LENGTH, calibrate=False))
-    scoring = _rate(copies * len(rows), partial(predictor.predict, rows * copies))
-    with logged_steps() as steps:  # the first interval warms up, and the next two are timed
-        trainer = Trainer(steps=3 * interval, batch_size=batch, log_interval=interval, drop_last=True)
-        trainer.train(model, rows, collate_fn=strategy)
-    training = 2 * interval * batch / (steps[-1].time - steps[0].time)
-    context.report("flagprompt, rows a second", f"scoring {scoring:.0f}, training {training:.0f}")
-
-    indices = range(len(rows))
-    batches = [indices[start : start + batch] for start in range(0, len(rows) - batch, batch)]
-    for name, kind, target in (("PET-style", PetStyleLoop, 10), ("careful", CarefulLoop, 2)):
-        loop = kind(folder, strategy.encode(rows), DEVICE)
-        their_scoring = _rate(len(rows), partial(loop.score, indices))
-        their_training = _rate(batch * len(batches), lambda loop=loop: [*map(loop.step, batches)])
-        context.compare(f"scoring: times the {name} loop", scoring / their_scoring, least=target)
-        context.compare(f"training: times the {name} loop", training / their_training, least=target)
+    with torch.device(DEVICE):
+        transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(_folder(context))
+    transformers.AutoTokenizer.from_pretrained(context.model(ROBERTA)).save_pretrained(_folder(context))
+    context.run_parts({"training": _training, "scoring": _scoring})
 
 
-def _rate(rows: int, work: Callable[[], object]) -> float:
-    """Rows a second on the second call, once the first has warmed the device up."""
+def _folder(context: Context) -> Path:
+    return context.scratch / "model"
+
+
+class _Stopwatch(Callback):
+    def on_train_begin(self, state: object) -> None:
+        self.start = time.perf_counter()
+
+    def on_train_end(self, state: object) -> None:
+        self.seconds = time.perf_counter() - self.start
+
+
+def _training(context: Context) -> None:
+    """Each job is timed from its first step to its last, so the time to record CUDA graphs counts."""
+    task, folder, (steps, batch) = load_task("rte"), _folder(context), context.size((STEPS, TRAINING_BATCH), (2, 4))
+    rows = context.read(task, "superglue/RTE/val.jsonl")
+    strategy = collate_strategy(task, ClozeModel.from_pretrained(folder).tokenizer, max_length=MAX_LENGTH)
+    records = strategy.encode(rows)
+
+    def our_seconds(steps: int) -> float:
+        trainer = Trainer(steps=steps, batch_size=batch, drop_last=True, callbacks=[stopwatch := _Stopwatch()])
+        trainer.train(ClozeModel.from_pretrained(folder), rows, collate_fn=strategy)
+        return stopwatch.seconds
+
+    def their_seconds(steps: int, **settings: object) -> float:
+        usual = {"per_device_train_batch_size": batch, "dataloader_drop_last": True, "use_cpu": not HAS_GPU}
+        return trainer_seconds(folder, records, max_steps=steps, **usual, **settings)
+
+    our_seconds(2), their_seconds(2, bf16=HAS_GPU)  # these load the kernels
+    ours = our_seconds(steps)
+    context.report(f"training, {steps} steps of {batch}: rows a second", f"{steps * batch / ours:.0f}")
+    with patch.dict(os.environ, {SWITCH: "0"}):
+        context.compare("training: times flagprompt without its fast paths", our_seconds(steps) / ours)
+
+    loop, starts = PetStyleLoop(folder, records, DEVICE), range(0, min(len(rows), 8 * batch), batch)
+    a_step = _seconds(lambda: [loop.step(range(start, start + batch)) for start in starts]) / len(starts)
+    context.compare("training: times the PET-style loop", a_step * steps / ours, least=10)
+    for name, settings in TRAINER_TRAINING.items():
+        context.compare(
+            f"training: times transformers' Trainer {name}", their_seconds(steps, **settings) / ours, least=2
+        )
+
+
+def _scoring(context: Context) -> None:
+    task, folder, copies = load_task("rte"), _folder(context), context.size(30, 1)
+    rows = context.read(task, "superglue/RTE/val.jsonl")
+    predictor = zero_shot(task, folder, PromptOptions(pattern=(0,), max_length=MAX_LENGTH, calibrate=False))
+    ours, records = _seconds(partial(predictor.predict, rows * copies)), predictor.strategy.encode(rows)
+    context.report(f"scoring {copies * len(rows):,} rows: rows a second", f"{copies * len(rows) / ours:.0f}")
+
+    theirs = copies * _seconds(partial(PetStyleLoop(folder, records, DEVICE).score, range(len(rows))))
+    context.compare("scoring: times the PET-style loop", theirs / ours, least=10)
+    for name, settings in TRAINER_SCORING.items():
+        theirs = trainer_seconds_to_score(folder, [*records] * copies, use_cpu=not HAS_GPU, **settings)
+        context.compare(f"scoring: times transformers' Trainer {name}", theirs / ours, least=2)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    """The shorter of two calls, so that one of them may warm the device up."""
 
     def finish() -> None:
         work()
         torch.get_device_module(DEVICE).synchronize()
 
-    finish()
-    return rows / seconds(finish)
+    return seconds(finish, repeats=2)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from flagprompt.cloze.records import sent
 from flagprompt.models import Hardware
 from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import TokenBudget
+from flagprompt.models.fastpaths.replayed_body import ReplayedBody
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.training.engine import Engine, ModelWithLoss, PlainState, StepResult
@@ -46,9 +47,19 @@ class LocalEngine(Engine):
             and self._embeddings.requires_grad
             and self._embeddings.is_cpu
         ]
+        self._replayed = ReplayedBody(with_loss.model.network) if self._can_replay(options) else None
         self._clear_gradients()
 
+    def _can_replay(self, options: TrainingOptions) -> bool:
+        model, objective = self._with_loss.model, self._with_loss.objective
+        # A replay runs no Python, so it would skip any hook that the user's objective puts on a layer.
+        is_plain = model.family.fast_paths and objective.is_built_in and not options.checkpoint_activations
+        return self._hardware.device.type == "cuda" and is_plain and ReplayedBody.suits(model.network)
+
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
+        for tensor in self.tensors.values():
+            if not tensor.requires_grad:  # if a callback has frozen it, a gradient of zeros would let AdamW move it
+                tensor.grad = None
         with self._adding_word_gradients_in_place():
             while (totals := self._accumulate(batch, seed)) is None:
                 pass
@@ -79,7 +90,7 @@ class LocalEngine(Engine):
 
     def _clear_gradients(self) -> None:
         kept = self._embeddings.grad
-        self._optimizer.zero_grad()
+        self._optimizer.zero_grad(set_to_none=self._replayed is None)
         if self._sparse_layers:
             self._embeddings.grad = torch.zeros_like(self._embeddings) if kept is None else kept.zero_()
 
@@ -103,16 +114,23 @@ class LocalEngine(Engine):
         losses, counts = [], []
         for indices in self._budget.plan(shapes):
             try:
-                loss, count = self._with_loss(batch.of(batch.records[index] for index in indices))
-                self._scaler.scale(loss / len(batch)).backward()
+                loss, count = self._forward_and_backward(batch.of(batch.records[each] for each in indices), len(batch))
             except torch.OutOfMemoryError:
+                if self._replayed is None:
+                    self._budget.shrink([shapes[index] for index in indices])
+                self._replayed = None  # its recordings hold memory
                 self._clear_gradients()
-                self._budget.shrink([shapes[index] for index in indices])
                 return None
-            losses.append(loss.detach())
+            losses.append(loss)
             counts.append(count)
         total = sent(torch.as_tensor(sum(counts), dtype=torch.float32), self._hardware.device)
         return torch.stack(losses).float().sum(), total.masked_fill(total == 0, len(batch))
+
+    def _forward_and_backward(self, micro_batch: Batch, batch_size: int) -> tuple[Tensor, int | Tensor]:
+        with nullcontext() if self._replayed is None else self._replayed.patched():
+            loss, count = self._with_loss(micro_batch)
+        self._scaler.scale(loss / batch_size).backward()
+        return loss.detach(), count
 
     def read(self, name: str, key: str) -> Tensor | None:
         return self._state.read(self.tensors[name], key)
@@ -129,6 +147,7 @@ class LocalEngine(Engine):
         self._budget.tokens = min(self._budget.tokens, counters.get("tokens", self._budget.tokens))
 
     def finish(self) -> None:
+        self._replayed = None
         self._optimizer.zero_grad()
         self._optimizer.state.clear()
         self.best.clear()

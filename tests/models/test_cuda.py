@@ -1,5 +1,7 @@
 """A GPU gives a CPU's results. These tests are skipped where there is none."""
 
+import gc
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +10,18 @@ import torch
 
 import launching
 import rank_cases
-from flagprompt import ClozeModel, PromptOptions, ScoringOptions, TrainingOptions, fit, load_run, zero_shot
+from flagprompt import (
+    Callback,
+    ClozeModel,
+    PromptOptions,
+    ScoringOptions,
+    Trainer,
+    TrainingOptions,
+    collate_strategy,
+    fit,
+    load_run,
+    zero_shot,
+)
 from flagprompt.tasks.data.infer_task import new_task
 from samples import TOPICS, probabilities, topical
 
@@ -18,6 +31,19 @@ FAMILIES = ["roberta", "albert", "modernbert", "gpt2", "llama", "t5", "flan", "b
 
 def assert_close(found, expected, tolerance):
     np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
+
+
+@contextmanager
+def little_memory(spare_bytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(
+        (torch.cuda.memory_reserved() + spare_bytes) / torch.cuda.mem_get_info()[1]
+    )
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.parametrize("task", ["single", "multi", "choice"])
@@ -51,6 +77,75 @@ def test_a_run_from_half_precision_learns_and_opens_on_a_cpu(tiny, tmp_path, pre
     assert_close(probabilities(predictor, rows), result["probabilities"], 0.03)
 
 
+@pytest.fixture
+def replays(monkeypatch):
+    """The CUDA graphs that have been replayed."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(id(graph)), replay(graph)))
+    return seen
+
+
+def fitted(folder, task="multi", **settings):
+    definition, rows = rank_cases.TASKS[task]
+    usual = {"method": "finetune", "steps": 12, "batch_size": 4, "lr": 1e-3, "precision": "fp32", "device": "cuda"}
+    predictor = fit(definition, rows, model=folder, **usual | settings)
+    predictor.temperature = None
+    return probabilities(predictor, rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, {}) for name in ("bert", "roberta", "xlm-roberta", "gpt2", "llama", "mistral", "qwen2", "qwen3")),
+        *(("llama", {"peft": kind}) for kind in ("lora", "ia3", "p-tuning")),
+        *(("roberta", {"method": method}) for method in ("supervised", "adapet", "soft-verbalizer")),
+        ("roberta", {"micro_batch_size": 1}),
+    ],
+    ids=str,
+)
+def test_replayed_steps_train_as_a_cpu_does(tiny, replays, name, settings):
+    on_cpu, on_gpu = (fitted(tiny(name, False), device=device, **settings) for device in ("cpu", "cuda"))
+    assert_close(on_gpu, on_cpu, 2e-3)
+    assert replays or name == "mistral"  # whose window is shorter than these rows
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_replay_draws_the_dropout_that_an_ordinary_pass_does(tiny, replays, monkeypatch, precision):
+    """A resumed job records its graphs at other steps than an unbroken one does."""
+    replayed = fitted(tiny("roberta"), precision=precision)
+    assert replays
+    monkeypatch.setattr("flagprompt.models.fastpaths.replayed_body.CudaGraphs", lambda _, run: run)
+    assert_close(replayed, fitted(tiny("roberta"), precision=precision), 1e-4 if precision == "fp32" else 0.01)
+
+
+def test_a_layer_that_a_callback_freezes_stays_as_it_is(tiny, replays):
+    class Freeze(Callback):
+        def on_step_end(self, state, loss):
+            if state.step == 5:
+                self.frozen = weight.requires_grad_(False).clone()
+
+    (definition, rows), model = rank_cases.TASKS["single"], ClozeModel.from_pretrained(tiny("bert"))
+    weight, freeze = model.network.base_model.encoder.layer[0].output.dense.weight, Freeze()
+    Trainer(steps=10, lr=1e-3, callbacks=[freeze]).train(
+        model, rows, collate_fn=collate_strategy(definition, model.tokenizer)
+    )
+    assert replays
+    assert torch.equal(weight, freeze.frozen)
+
+
+def test_training_that_runs_out_of_memory_goes_on_in_smaller_passes(tiny, caplog):
+    definition, rows = rank_cases.TASKS["multi"]
+
+    def scores():
+        options = {"method": "finetune", "steps": 4, "batch_size": 520, "lr": 1e-3, "precision": "fp32"}
+        return probabilities(fit(definition, rows * 40, model=tiny("roberta", False), **options), rows)
+
+    expected = scores()
+    with little_memory(2**25):
+        assert_close(scores(), expected, 1e-3)
+    assert "out of memory" in caplog.text
+
+
 @pytest.mark.usefixtures("tiny_defaults")
 def test_auto():
     options, rows = TrainingOptions(precision="fp32"), topical(30, seed=1, noise=0.4)
@@ -67,12 +162,8 @@ def test_a_batch_that_is_too_large_is_split(tiny, caplog):
         definition, ClozeModel.from_pretrained(tiny("roberta")), options=ScoringOptions(precision="fp32")
     )
     expected = probabilities(predictor, rows)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**23) / torch.cuda.mem_get_info()[1])
-    try:
+    with little_memory(2**23):
         found = probabilities(predictor, rows * 80)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert "out of memory" in caplog.text
     assert_close(found[: len(expected)], expected, 1e-4)
 
