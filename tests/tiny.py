@@ -3,6 +3,7 @@
 import io
 import json
 import string
+from copy import deepcopy
 
 import sentencepiece
 import torch
@@ -132,7 +133,17 @@ _BART |= {
     for key, n in [("layers", 1), ("attention_heads", 4), ("ffn_dim", 64)]
 }
 _GEMMA = _BERT | {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 4}
+# Its caps are low enough to change the scores.
+_GEMMA2 = _GEMMA | {"query_pre_attn_scalar": 2, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
+_GEMMA3 = _GEMMA | {"query_pre_attn_scalar": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_PHI3 = _BERT | {"num_key_value_heads": 2, "sliding_window": 12, "original_max_position_embeddings": 256}
+_PHI3 |= {"rope_parameters": {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [4, 6, 8, 9]}}
+_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.1}
+_MINISTRAL3 = _BERT | {"num_key_value_heads": 2, "head_dim": 8, "rope_parameters": _YARN | {"rope_theta": 1e4}}
+_VISION = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION |= {"image_size": 8, "patch_size": 4}
 MASKED, CAUSAL, SEQ2SEQ = "AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
+MULTIMODAL = "AutoModelForImageTextToText"
 
 # name: the Auto class, the model type, the tokenizer and the config
 SPECS = {
@@ -157,6 +168,25 @@ SPECS = {
     "mistral": (CAUSAL, "mistral", llama_unigram, _BERT | {"num_key_value_heads": 2, "sliding_window": 12}),
     "qwen2": (CAUSAL, "qwen2", gpt2_bpe, _BERT | {"num_key_value_heads": 2}),
     "qwen3": (CAUSAL, "qwen3", gpt2_bpe, _BERT | {"num_key_value_heads": 2, "head_dim": 8}),
+    "gemma2": (CAUSAL, "gemma2", gemma_unigram, _GEMMA2),
+    "gemma3": (CAUSAL, "gemma3_text", gemma_unigram, _GEMMA3),
+    "gemma3-vision": (
+        MULTIMODAL,
+        "gemma3",
+        gemma_unigram,
+        {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    ),
+    "phi3": (CAUSAL, "phi3", llama_unigram, _PHI3),
+    "mistral3": (
+        MULTIMODAL,
+        "mistral3",
+        llama_unigram,
+        {
+            "text_config": _MINISTRAL3 | {"model_type": "ministral3", "tie_word_embeddings": False},
+            "vision_config": _VISION | {"model_type": "pixtral"},
+            "tie_word_embeddings": False,
+        },
+    ),
     "chat": (CAUSAL, "llama", chat_bpe, _BERT),
     "t5": (SEQ2SEQ, "t5", t5_unigram, _T5),
     "flan": (SEQ2SEQ, "t5", t5_unigram, _T5 | {"feed_forward_proj": "gated-gelu", "n_positions": 512}),
@@ -205,11 +235,11 @@ def build_glm(folder, dropout=True, width=32, layers=2, prefix=""):
     return folder
 
 
-def build(name, folder, dropout=True):
+def build(name, folder, dropout=True, **changes):
     if name == "glm":
         return build_glm(folder, dropout)
     auto_class, model_type, make_tokenizer, settings = (SPECS | FRAMED)[name]
-    tokenizer = make_tokenizer()
+    tokenizer, settings = make_tokenizer(), deepcopy(settings | changes)
     if isinstance(tokenizer, bytes):
         (folder / "tokenizer.model").write_bytes(tokenizer)
         settings = settings | {"vocab_size": sentencepiece.SentencePieceProcessor(model_proto=tokenizer).vocab_size()}
@@ -217,7 +247,8 @@ def build(name, folder, dropout=True):
         tokenizer.save_pretrained(folder)
         ids = {key: getattr(tokenizer, key) for key in ("pad_token_id", "bos_token_id", "eos_token_id")}
         ids["vocab_size"] = len(tokenizer)
-        settings = settings | ids | {side: settings[side] | ids for side in ("encoder", "decoder") if side in settings}
+        parts = {part: settings[part] | ids for part in ("encoder", "decoder", "text_config") if part in settings}
+        settings = settings | parts | ({} if "text_config" in parts else ids)
     config = transformers.AutoConfig.for_model(model_type, **settings)
     for key, value in config.to_dict().items():
         if not dropout and "drop" in key and isinstance(value, float):

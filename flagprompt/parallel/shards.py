@@ -14,7 +14,7 @@ from flagprompt.models.activations import layers_of
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.config import Config, with_buffer_sizes
 from flagprompt.parallel.ranks import Ranks, topology
-from flagprompt.parallel.tensor import Split, split_layers
+from flagprompt.parallel.tensor import Split, split_network
 
 
 class _Root(nn.Module):
@@ -26,6 +26,16 @@ class _Root(nn.Module):
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
+
+
+def check_splittable(model: Model, size: int) -> None:
+    """Raise unless this many tensor-parallel ranks can share the model."""
+    if size == 1:
+        return
+    if model.adapter is not None and model.adapter.kind == "ia3":
+        raise FlagpromptError("ia3 doesn't work with model_parallel_size; use lora, or ZeRO stage 3")
+    with located(model.source.name):
+        model.family.tensor_plan(size)
 
 
 class Shards:
@@ -41,10 +51,7 @@ class Shards:
         self.is_training = max_grad_norm is not None
         self._is_stored_in_fp32 = self.hardware.precision == "fp32"
         size = options.model_parallel_size or 1
-        if size > 1 and model.adapter is not None and model.adapter.kind == "ia3":
-            raise FlagpromptError("ia3 doesn't work with model_parallel_size; use lora, or ZeRO stage 3")
-        with located(model.source.name):
-            self._plan = model.family.tensor_plan(size) if size > 1 else None
+        check_splittable(model, size)
         self.ranks = Ranks.join(options)
         self.topology = topology(size, options.rank_timeout)
         self._config = config.for_engine(self.hardware.precision, size, self.topology.data.size, max_grad_norm or 0)
@@ -64,8 +71,8 @@ class Shards:
         Each tensor goes from the memory-mapped file to its shard before the next is read, to keep the peak memory low.
         """
         network = self.model.whole_network()
-        if self._plan is not None:
-            self.splits = split_layers(network, self._plan, self.topology.tensor)
+        if self.topology.tensor.size > 1:
+            self.splits = split_network(network, self.model.family, self.topology.tensor)
         self.model.hold(network, self.hardware, is_whole=False, placement=self)
         if not (self.is_training or self._is_stage_3):
             for parameter in self.splits:

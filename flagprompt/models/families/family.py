@@ -25,12 +25,13 @@ _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "m
 
 @dataclass(frozen=True, kw_only=True)
 class TensorPlan:
-    """Layers are named by regular expressions for the ends of their paths. Embeddings and heads stay whole."""
+    """Layers are named by regular expressions for the ends of their paths. The vocabulary is always split."""
 
     columns: tuple[str, ...]  # column-parallel: each rank computes some of the outputs
     rows: tuple[str, ...]  # row-parallel: each rank reads some of the inputs, and the results are summed
     counts: tuple[str, ...]  # config keys that the number of ranks must divide
-    fused: Mapping[str, int] = field(default_factory=dict)  # column-parallel layers that join this many matrices
+    # Column-parallel layers that join several matrices: so many of one size, or in the ratio of these config keys.
+    fused: Mapping[str, int | tuple[str, ...]] = field(default_factory=dict)
     shared: tuple[str, ...] = ()  # layers that stay whole, but see only the rank's own heads
     sizes: tuple[str, ...] = ()  # attributes of the split layers' parents that shrink with them
 
@@ -44,9 +45,8 @@ class Family(ABC):
 
     name: ClassVar[str]
     auto_class: ClassVar[str]  # the name of the transformers class that loads it with its language-model head
-    has_classifier: ClassVar[bool] = True  # whether transformers can put a classification head on it
     plans: ClassVar[Mapping[str, TensorPlan]] = {}  # for tensor parallelism, by model type
-    # Model types that don't change their output layer's logits, so that it may compute only the answers' tokens.
+    # Model types that treat each of their output layer's logits alike, so that it may compute only the answers' tokens.
     plain_output_types: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, config: Any) -> None:
@@ -141,7 +141,19 @@ class Family(ABC):
         if missing and network.base_model is not network and not any(name.startswith(prefix) for name in missing):
             check_none_missing(missing, "it has no language-model head, so it can't fill a blank")
         check_none_missing(missing)
+        self.prepare(network)
         return network
+
+    def prepare(self, network: Any) -> None:  # noqa: B027 (most families have nothing to do)
+        """Make the changes that a newly loaded network needs to score and train rightly, whatever its head."""
+
+    def text_layers(self, network: Any) -> nn.Module:
+        """The module that holds the network's layers for text, and none of a vision tower's."""
+        return network
+
+    def can_follow_prefix(self, record: Record) -> bool:
+        """Whether a shared prefix's keys and values are the same in front of this record as they are alone."""
+        return True
 
     def logits(self, network: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         """Run the network on a layout's inputs, and return its logits untouched.
@@ -160,18 +172,28 @@ class Family(ABC):
     def tensor_plan(self, ranks: int) -> TensorPlan:
         """How to split the layers among tensor-parallel ranks. It is an error if there is no plan, or none fits."""
         instead = "use ZeRO stage 3 (in the DeepSpeed config), which shards any model"
-        plan = self.plans.get(self.config.model_type)
+        plan = self.plans.get(self.text_config.model_type)
         if plan is None:
             raise FlagpromptError(
                 f"models of the type {self.config.model_type} have no tensor-parallel plan; {instead}"
             )
         for key in plan.counts:
-            if (count := getattr(self.config, key) or 0) % ranks:
+            if (count := getattr(self.text_config, key) or 0) % ranks:
                 raise FlagpromptError(
                     f"its {key}, {count}, doesn't divide among {ranks} ranks; "
                     f"pick another model_parallel_size, or {instead}"
                 )
         return plan
+
+    @property
+    def has_classifier(self) -> bool:
+        """Whether transformers can put a classification head on it."""
+        return True
+
+    @property
+    def text_config(self) -> Any:
+        """The config of `text_layers`."""
+        return self.config
 
     @property
     def can_share_prefix(self) -> bool:

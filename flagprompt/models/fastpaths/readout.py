@@ -103,14 +103,19 @@ def _project(layer: nn.Linear, states: Tensor) -> Tensor:
     if readout is None or states.dim() != 3:
         return functional.linear(states, layer.weight, layer.bias)
     readout.states = readout.gather(states)[0].float()
+    return token_logits(layer, readout.states, readout.tokens)[None]
+
+
+def token_logits(layer: nn.Linear, states: Tensor, tokens: Tensor | None) -> Tensor:
+    """An output layer's logits in fp32, from [..., width] to [..., tokens]. None stands for all its tokens."""
     weight: Tensor = layer.weight
     bias: Tensor | None = layer.bias
-    if readout.tokens is not None:
+    if tokens is not None:
         # A sparse gradient for these few rows can be added to an existing dense one, with no matrix of zeros to fill.
         is_sparse = weight.is_leaf and weight.grad is not None and weight.is_cpu
-        weight = functional.embedding(readout.tokens, weight, sparse=is_sparse)
-        bias = None if bias is None else bias[readout.tokens]
-    return _linear_in_fp32(readout.states, weight, bias)[None]
+        weight = functional.embedding(tokens, weight, sparse=is_sparse)
+        bias = None if bias is None else bias[tokens]
+    return _linear_in_fp32(states, weight, bias)
 
 
 def _linear_in_fp32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
