@@ -1,5 +1,6 @@
 """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
+import re
 from functools import partial
 
 from torch import nn
@@ -10,8 +11,8 @@ from flagprompt.errors import FlagpromptError
 
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
-    """A network's transformer blocks."""
-    modules = list(network.modules())
+    """The transformer blocks that a text passes through, so not those of a vision or audio tower."""
+    modules = [module for name, module in network.named_modules() if not re.search("vision|visual|audio", name)]
     layers: list[nn.Module] = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     return layers or [module for module in modules if type(module).__name__.endswith(("Layer", "Block"))]
 

@@ -15,7 +15,8 @@ from flagprompt.cloze import Batch, Record, TokenizerAdapter
 from flagprompt.cloze.records import padded
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models import fastpaths
-from flagprompt.models.adapters import ADAPTER_FILE, attach, save_trained
+from flagprompt.models.adapter_files import read_adapter, tensor_files, write_adapter
+from flagprompt.models.adapters import attach, merge, peft_config, trained_parameters
 from flagprompt.models.checksums import fingerprint, sampled_fingerprint
 from flagprompt.models.families import find_family
 from flagprompt.models.families.family import Family
@@ -23,12 +24,15 @@ from flagprompt.models.families.layout import Shape, Term
 from flagprompt.models.fastpaths import readout
 from flagprompt.models.hardware import Hardware
 from flagprompt.models.loading import quietly, save_network
+from flagprompt.models.quantization import is_saved_in_nf4
 from flagprompt.options import Adapter
 from flagprompt.utils.encoder_config import network_folder
 from flagprompt.utils.hub import Source
+from flagprompt.utils.memory import release
 
 T = TypeVar("T")
 _MOST_CACHED = 8
+_PEFT_TASKS = {"head": "SEQ_CLS", "causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}  # by a model's kind or family
 
 
 class TokenScores(NamedTuple):
@@ -76,10 +80,12 @@ class Model(nn.Module, ABC):
         self.trained_as: str | None = None  # identifies the training, if any, that has changed the weights
         self.placement: Placement | None = None
         self.adapter: Adapter | None = None
-        self._adapter_file: Path | None = None
+        self._adapter_folder: Path | None = None
+        self._adapter_weights: dict[str, nn.Parameter] = {}  # they outlive the frozen weights that are under them
         self._network: Any = None
         self._cache: dict[Hashable, tuple[list[int], Any]] = {}
         self._is_whole = True  # False if the network in memory is a shard, or was cast to a lower precision
+        self._is_placed = False  # whether `materialize` has put it on `hardware`
         self.eval()
 
     @abstractmethod
@@ -97,13 +103,14 @@ class Model(nn.Module, ABC):
     @property
     def network(self) -> Any:
         """The transformers model. The first use loads its weights."""
-        if self._network is None:
+        if self._network is None or not (self._is_placed or self.placement):
             self.materialize(self.hardware, trainable=True)
         return self._network
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle of a frozen model leaves the weights in their files."""
-        left_out: dict[str, Any] = {} if self.trained_as else {"_modules": {}, "_network": None}
+        """A copy or a pickle leaves frozen weights in their files."""
+        left_out: dict[str, Any] = {"_modules": {}, "_network": None, "placement": None}
+        left_out = {} if self.trained_as and self.adapter is None else left_out
         return super().__getstate__() | left_out | {"_cache": {}}
 
     def train(self, mode: bool = True) -> Self:
@@ -113,7 +120,7 @@ class Model(nn.Module, ABC):
     @property
     def checksum(self) -> str:
         """A hash of the files and of any training or adapter. It is slow for a large folder, which it reads whole."""
-        start = self.trained_as or (self._adapter_file and fingerprint(self._adapter_file))
+        start = self.trained_as or "+".join(map(fingerprint, self._adapter_files)) or None
         described = (self.files_checksum, start, self.tokenizer.form.legacy_frame)
         return sha256(repr(described).encode()).hexdigest()[:16]
 
@@ -126,7 +133,7 @@ class Model(nn.Module, ABC):
     @property
     def identity(self) -> str:
         """The sampled hash that format 1 stored in place of `checksum`. It can miss a change."""
-        start = self._adapter_file and sha256(self._adapter_file.read_bytes()).hexdigest()[:16]
+        start = "+".join(sha256(file.read_bytes()).hexdigest()[:16] for file in self._adapter_files)
         weights = self.trained_as or start or sampled_fingerprint(network_folder(self.source.folder))
         # A checkpoint of format 1 mustn't be resumed if the special tokens around the input have changed since.
         now, then = (
@@ -134,6 +141,28 @@ class Model(nn.Module, ABC):
             for each in (self.tokenizer, self._tokenizer_with(legacy_frame=True))
         )
         return weights if now == then else f"{weights}-reframed"
+
+    @property
+    def _adapter_files(self) -> list[Path]:
+        return tensor_files(self._adapter_folder) if self._adapter_folder else []
+
+    @property
+    def is_saved_in_nf4(self) -> bool:
+        """Whether its checkpoint holds nf4 weights, so that it is quantized whatever the options say."""
+        return is_saved_in_nf4(self.family.config)
+
+    def is_in_nf4(self, quantization: str | None) -> bool:
+        """Whether its matrices are in nf4 under this value of the option."""
+        if quantization == "none" and self.is_saved_in_nf4:
+            raise FlagpromptError(f"{self.source.name} is saved in nf4; for the quantization none, give the full model")
+        return quantization == "nf4" or self.is_saved_in_nf4
+
+    def check_trainable(self, hardware: Hardware) -> None:
+        """Refuse ways of holding the weights that allow no training."""
+        if hardware.device_map is not None:
+            raise FlagpromptError("a device_map only scores; to train a large model, use nf4, or a launcher's ranks")
+        if self.is_in_nf4(hardware.quantization) and self.adapter is None:
+            raise FlagpromptError("weights in the quantization nf4 can't be trained; add an adapter, as in --peft lora")
 
     def use_legacy_frame(self) -> None:
         """Put the special tokens around each input that a run of format 1 was fitted with."""
@@ -152,37 +181,66 @@ class Model(nn.Module, ABC):
             else:
                 readout.hook_output_layer(network.get_output_embeddings())
             if self.adapter is not None:
-                attach(self.adapter, network, self._adapter_file, self.kind == "head")
+                weights = self._adapter_weights or (read_adapter(self._adapter_folder) if self._adapter_folder else {})
+                attach(self.adapter, network, weights, _PEFT_TASKS.get(self.kind) or _PEFT_TASKS.get(self.family.name))
             return network.train(self.training)
 
     def adapt(self, adapter: Adapter, saved_in: Path | None = None) -> None:
         """Freeze the weights and add an adapter's, new or from a folder. Soft tokens change the tokenizer."""
         if self.adapter is not None or self.trained_as is not None:
             raise FlagpromptError("an adapter goes on a model as it was loaded, and this one has changed since")
-        self.adapter, self._adapter_file, self._network = adapter, saved_in and saved_in / ADAPTER_FILE, None
+        self.adapter, self._adapter_folder, self._network = adapter, saved_in, None
         if adapter.soft_tokens:
             self.tokenizer = self._tokenizer_with(soft_tokens=adapter.soft_tokens)
+
+    def merge_adapter(self, quantization: str | None) -> None:
+        """Fold the adapter into plain weights. In nf4, those start from the values that the four bits stand for."""
+        network = self.read_network().cpu()
+        Hardware(torch.device("cpu"), "fp32", quantization).quantize(network)
+        merge(network)
+        self.trained_as, self.adapter, self._adapter_folder = f"{self.checksum}-merged", None, None
+        vars(self.family.config).pop("quantization_config", None)
+        self.hold(network, Hardware(torch.device("cpu"), "fp32"), is_whole=True)
 
     def whole_network(self) -> Any:
         """The network in memory if there is a whole one, else one from the files."""
         return self._network if self._network is not None and self._is_whole else self.read_network()
 
     def materialize(self, hardware: Hardware, trainable: bool = False) -> None:
-        """Load the weights onto a device. Unless `trainable`, matrices may be cast to the hardware's precision."""
-        if hardware.precision == "int8" and not self.family.fast_paths:
-            raise FlagpromptError(f"int8 is one of the fast paths, which {fastpaths.SWITCH}=0 turns off")
-        is_usable = self._is_whole or not (trainable or self.placement)
+        """Load the weights onto a device. Frozen ones take the hardware's precision, and those to train are in fp32."""
+        trains_all = trainable and self.adapter is None
+        is_usable = self._is_placed and (self._is_whole or not trains_all)
         if self._network is not None and is_usable and hardware == self.hardware:
             return
+        in_nf4 = self.is_in_nf4(hardware.quantization)
+        if hardware.precision == "int8" and not self.family.fast_paths:
+            raise FlagpromptError(f"int8 is one of the fast paths, which {fastpaths.SWITCH}=0 turns off")
+        if hardware.precision == "int8" and in_nf4:
+            raise FlagpromptError(f"{self.source.name} is saved in nf4; for the precision int8, give the full model")
+        if hardware.rebuilds_network and self.adapter is None and not self.has_files():
+            raise FlagpromptError("quantization and device_map read the weights from files; save the run, and load it")
+        # A whole network may have been changed in place, so it is kept, and autocast narrows it on every call.
+        if not self._is_whole or self.adapter is not None or hardware.rebuilds_network or in_nf4:
+            self._drop_network()
         network = self.whole_network()
-        is_cast = network is not self._network and not trainable and hardware.dtype != torch.float32
-        hardware.place(network, is_cast)
-        self.hold(network, hardware, is_whole=not is_cast)
+        narrow = network is not self._network and not trains_all and hardware.dtype != torch.float32
+        adapter_weights = trained_parameters(network)  # before a device map hides any
+        with located(self.source.name):
+            hardware.place(network, narrow)
+        self.hold(network, hardware, is_whole=not (narrow or in_nf4 or hardware.rebuilds_network))
+        self._adapter_weights, self._is_placed = adapter_weights, True
+
+    def _drop_network(self) -> None:
+        """Free the network in memory before another is read, since a device may not have room for both."""
+        if self._network is not None:
+            self._network, self._cache = None, {}
+            release()
 
     def hold(self, network: Any, hardware: Hardware, is_whole: bool, placement: Placement | None = None) -> None:
         """Replace the network in memory. With None, the weights are read again when they are next needed."""
         self._network, self.hardware, self._is_whole, self.placement = network, hardware, is_whole, placement
-        self._cache = {}
+        self._adapter_weights = trained_parameters(network) if placement is None else {}
+        self._cache, self._is_placed = {}, False
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Memoize something that is computed from the weights, such as their int8 copy, until they change."""
@@ -206,13 +264,13 @@ class Model(nn.Module, ABC):
 
     def has_files(self) -> bool:
         """Whether the files that it reads from are still there, and hold its present weights."""
-        return self.trained_as == self._saved_as and (self._adapter_file or self.source.folder).exists()
+        return self.trained_as == self._saved_as and (self._adapter_folder or self.source.folder).exists()
 
     def move_to(self, folder: Path) -> None:
         """From now on, read the weights from a folder that `save` wrote."""
         self._saved_as = self.trained_as
         if self.adapter is not None:
-            self._adapter_file = folder.resolve() / ADAPTER_FILE
+            self._adapter_folder = folder.resolve()
             return
         self._set_folder(folder, folder)
 
@@ -223,13 +281,14 @@ class Model(nn.Module, ABC):
         self.tokenizer_path = None
 
     def save(self, folder: Path) -> None:
-        """Write the weights and the tokenizer as transformers does. With an adapter, write only what is trained.
+        """Write the weights and the tokenizer as transformers does. An adapter is written alone, as peft does.
 
         Args:
             folder: Where to write them. To keep a whole classifier, use its predictor's `save` instead.
         """
         if self.adapter is not None:
-            save_trained(self.whole_network(), folder / ADAPTER_FILE)
+            network = self.whole_network()
+            write_adapter(folder, trained_parameters(network), peft_config(network), self.source)
             return
         save_network(self.whole_network(), folder)
         self.tokenizer.vocabulary.save(folder)

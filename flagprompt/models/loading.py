@@ -1,6 +1,7 @@
 """Loads and saves transformers' configs and networks quietly, and reports what a checkpoint lacks."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from logging import Logger
@@ -9,10 +10,12 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers import modeling_utils
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.models.quantization import is_saved_in_nf4
 from flagprompt.utils.hub import weight_files
 
 
@@ -40,7 +43,7 @@ def check_files(folder: Path) -> None:
         hint = "; a run folder goes after --run" if (folder / "flagprompt.json").is_file() else ""
         raise FlagpromptError(f"the folder has no config.json{hint}")
     if (folder / "adapter_config.json").is_file():  # transformers would hand it to peft, which imports what it names
-        raise FlagpromptError("the folder holds a peft adapter; merge that into its model, and save the result apart")
+        raise FlagpromptError("the folder holds a peft adapter; merge that into its model, as `export --merge` does")
     for file in weight_files(folder) or [folder / "model.safetensors"]:
         if not file.is_file():
             raise FlagpromptError(f"its weights are missing: there is no {file.name}")
@@ -62,22 +65,46 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
     # A config may name a repository of kernels here, which would be fetched and run.
     config._attn_implementation = config._experts_implementation = None
     config.return_dict = True
+    # transformers would put nf4 weights on the first GPU.
+    where = {"device_map": {"": "cpu"}} if is_saved_in_nf4(config) else {}
+
+    def read(dtype: torch.dtype) -> tuple[Any, Any]:
+        return network_class.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_kernels=False,  # these would be code fetched from the hub
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **where,
+        )
+
     try:
         with quietly():
-            network, report = network_class.from_pretrained(
-                folder,
-                config=config,
-                dtype=_stored_dtype(folder),
-                trust_remote_code=False,
-                use_kernels=False,  # these would be code fetched from the hub
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
+            dtype, others = _stored_dtypes(folder)
+            network, report = read(dtype)
+            if not _restore(network, others, report["unexpected_keys"]):
+                network, report = read(reduce(torch.promote_types, (each.dtype for each in others.values()), dtype))
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # safetensors, pickle and zip each raise their own
         raise FlagpromptError(f"its weights can't be loaded: {first_line(error)}") from None
+    if where:
+        _finish_nf4(network)
     return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+
+
+def _finish_nf4(network: Any) -> None:
+    """Make a network from an nf4 checkpoint like one that is quantized after loading."""
+    network._weight_conversions = None  # saving would try to reverse the step that read the nf4 tensors, and fail
+    vars(network).pop("is_loaded_in_4bit", None)  # peft would pick layers of another kind
+    for name, module in list(network.named_modules()):
+        # A new head is made of nf4 layers with no weights.
+        if hasattr(module, "quant_state") and getattr(module.weight, "quant_state", None) is None:
+            network.set_submodule(
+                name, torch.nn.Linear(module.in_features, module.out_features, module.bias is not None)
+            )
 
 
 def check_none_missing(missing: list[str], cause: str = "its weights are partial") -> None:
@@ -109,9 +136,33 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
             own.pop(name, None)
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
-    """The dtype in the weight files, which configs misstate. Only in it are tensors memory-mapped, and not copied."""
-    tensors = (
-        tensor for file in weight_files(folder) for tensor in modeling_utils.load_state_dict(file, "meta").values()
-    )
-    return reduce(torch.promote_types, {tensor.dtype for tensor in tensors if tensor.is_floating_point()})
+def _stored_dtypes(folder: Path) -> tuple[torch.dtype, dict[str, Tensor]]:
+    """The dtype of most of the weights, which configs misstate, and the tensors that it would round.
+
+    Only in their stored dtype are tensors memory-mapped, and not copied.
+    """
+    stored = {
+        (file, name): tensor
+        for file in weight_files(folder)
+        for name, tensor in modeling_utils.load_state_dict(file, "meta").items()
+        if tensor.is_floating_point() and ".weight." not in name  # those are nf4's scales
+    }
+    counts = Counter[torch.dtype]()
+    for tensor in stored.values():
+        counts[tensor.dtype] += tensor.numel()
+    [(dtype, _)] = counts.most_common(1)
+    wider = [key for key, tensor in stored.items() if torch.promote_types(dtype, tensor.dtype) != dtype]
+    files = {file: modeling_utils.load_state_dict(file) for file in {file for file, _ in wider}}
+    return dtype, {name: files[file][name] for file, name in wider}
+
+
+def _restore(network: Any, tensors: dict[str, Tensor], unused: Collection[str]) -> bool:
+    """Put tensors back in their own dtype. It fails if transformers has renamed one, so that it can't be found."""
+    own, prefix = dict([*network.named_parameters(), *network.named_buffers()]), f"{network.base_model_prefix}."
+    for name, tensor in tensors.items():
+        found = [own[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in own]
+        if not (found or name in unused or name.endswith("inv_freq")):
+            return False
+        if found and found[0].shape == tensor.shape:
+            found[0].data = tensor
+    return True

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from flagprompt.cloze import Batch, CollateStrategy
-from flagprompt.options import TrainingOptions
+from flagprompt.options import Adapter, TrainingOptions
 from flagprompt.tasks import Example, Metric, Task
 from flagprompt.training.callbacks import Callback
 from flagprompt.training.engine import ModelWithLoss
@@ -52,7 +52,8 @@ def describe(
         "max_length": strategy.max_length,
         **_describe_objective(with_loss.objective),
         "own_metric": (identity(metrics[picking]) or UNKNOWN) if picking in metrics else None,
-        "adapter": model.adapter,
+        "adapter": model.adapter and _describe_adapter(model.adapter),
+        "quantization": "nf4" if options.quantization == "nf4" and not model.is_saved_in_nf4 else None,
         **asdict(schedule),
         "micro_batch_size": options.micro_batch_size,  # it decides dropout's draws
         "balance": options.balance is not False,
@@ -62,6 +63,11 @@ def describe(
         "encoded_rows": digest([digest([row.before, row.after, row.answers, row.target]) for row in records.records]),
     }
     return plain(settings)
+
+
+def _describe_adapter(adapter: Adapter) -> dict[str, Any]:
+    """Formats 1 and 2 had no targets or dropout, so those are left out while they are at their defaults."""
+    return {name: value for name, value in asdict(adapter).items() if value or name not in ("targets", "dropout")}
 
 
 def _describe_objective(objective: Objective) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Finds a model's files in a folder, in the hub's cache or on the hub. A complete cache is used with no request."""
 
 import json
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.errors import FlagpromptError, first_line, located
 from flagprompt.utils.encoder_config import MODULES_FILE, list_modules, network_folder
 
 # In order of preference: the single file, then the index of its shards.
@@ -30,24 +31,50 @@ class Source(NamedTuple):
     folder: Path
 
 
+def split_revision(name: str | Path, revision: str | None = None) -> tuple[str, str | None]:
+    """A model's name and its revision, which is given apart or written as NAME@REVISION. No hub name has that sign."""
+    bare, sign, written = str(name).partition("@")
+    if not sign or Path(name).expanduser().is_dir():
+        bare = str(name)
+    elif revision in (None, written):
+        revision = written
+    else:
+        raise FlagpromptError(f"it names the revision {written}, and the option names {revision}; give only one")
+    # The cache takes it as a path.
+    if revision is not None and (not re.fullmatch(r"[^\s/\\:]+(/[^\s/\\:]+)*", revision) or ".." in revision):
+        raise FlagpromptError(f"{revision!r} is no revision; give a branch, a tag or a commit")
+    return bare, revision
+
+
+def pinned(name: str | Path | None, revision: str | None) -> str | Path | None:
+    """The name with its revision written in, so that all that loads it by name gets that revision."""
+    if revision is None:
+        return name
+    if name is None:
+        raise FlagpromptError("--revision goes with --model; to pin another model, name it as NAME@REVISION")
+    with located(name):
+        return "@".join(map(str, split_revision(name, revision)))
+
+
 def fetch(name: str | Path, revision: str | None = None, weights: bool = True, modules: bool = False) -> Source:
     """Locate a model, and download what is missing.
 
     Without `weights`, its config and tokenizer are enough. `modules` asks for sentence-transformers' files too, which
     plain transformers leaves out of the cache.
     """
+    name, revision = split_revision(name, revision)
     path = Path(name).expanduser()
-    folder = None if path.is_dir() and revision is None else _cached(str(name), revision)
+    folder = None if path.is_dir() and revision is None else _cached(name, revision)
     if folder is None and path.is_dir():
         if revision is not None:
             raise FlagpromptError(f"it is a folder, which has no revision {revision}")
-        return Source(str(name), None, path.resolve())
+        return Source(name, None, path.resolve())
     if folder is None or not _is_complete(network_folder(folder), weights):
-        folder = _download(str(name), revision, weights, "it is not a folder, is not in the cache, and")
+        folder = _download(name, revision, weights, "it is not a folder, is not in the cache, and")
     elif modules and not _has_modules(folder):
         lack = f"the cache lacks its {MODULES_FILE} or its modules, which say how it pools a text, and they"
-        folder = _download(str(name), folder.name, weights, lack)
-    return Source(str(name), folder.name, folder)
+        folder = _download(name, folder.name, weights, lack)
+    return Source(name, folder.name, folder)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -132,12 +159,14 @@ def _wanted(files: Collection[str], subfolder: str, weights: bool) -> list[str]:
 
 
 def _explained(name: str, error: Exception, lack: str) -> str:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     causes = (error, error.__cause__)
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return f"it is gated: accept its terms at https://huggingface.co/{name}, then {log_in}"
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+        return f"the hub has no such revision of it; its branches and tags are at https://huggingface.co/{name}"
     message = f"{lack} can't be had from the hub"
     if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
         return f"{message}, which shows no such model; check the name, or if it is private, {log_in}"

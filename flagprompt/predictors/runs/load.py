@@ -1,6 +1,7 @@
 """Opens a run folder. An exported one needs no torch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -30,7 +31,8 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
 
     Args:
         folder: The run folder.
-        options: The device, precision and batch size to score with.
+        options: The device, precision and batch size to score with. A run that was fitted in nf4 scores in nf4,
+            unless their `quantization` is `none`.
         max_length: The most tokens in an input, in place of the limit that the run was saved with. A longer row is cut.
 
     Returns:
@@ -48,7 +50,9 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
     """
     folder, options = Path(folder), options or ScoringOptions()
     manifest = read_manifest(folder)
-    task = manifest.task
+    if manifest.is_exported and (options.quantization or options.device_map or options.max_memory):
+        raise FlagpromptError(f"{folder} is exported to ONNX, so it takes no quantization, device_map or max_memory")
+    task, options = manifest.task, replace(options, quantization=options.quantization or manifest.quantization)
     models = [_load_model(stored, folder, task, manifest.is_exported) for stored in manifest.models]
     parts = [
         _scorer_class(manifest.is_exported)(

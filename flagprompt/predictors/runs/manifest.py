@@ -63,6 +63,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     parts: Annotated[list[StoredPart], msgspec.Meta(min_length=1)]  # several, with no head, are an ensemble
     head: StoredHead | None = None
     temperature: Temperature | None = None
+    quantization: Literal["nf4"] | None = None  # of its models' weights, when it was fitted
     is_exported: bool = False  # each model folder holds an ONNX graph
     trained_rows: _TensorFile | None  # their folded digests, or from format 1, their exact ones
     training: dict[str, Any] | None

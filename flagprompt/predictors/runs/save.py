@@ -136,6 +136,7 @@ def _write(predictor: Savable, models: list[Any], folder: Path) -> list[str | No
         ],
         head=head,
         temperature=predictor.temperature,
+        quantization="nf4" if predictor.options.quantization == "nf4" else None,
         is_exported=predictor.parts[0].is_exported,
         trained_rows=rows_file,
         training=None if predictor.training is None else dict(predictor.training),
