@@ -17,7 +17,7 @@ def layers_of(network: nn.Module) -> list[nn.Module]:
     return layers or [module for module in modules if type(module).__name__.endswith(("Layer", "Block"))]
 
 
-def set_checkpointing(network: nn.Module, enabled: bool) -> None:
+def set_checkpointing(network: nn.Module, enabled: bool | None) -> None:
     """Wrap each block in torch's `checkpoint`, or unwrap it.
 
     transformers' own switch leaves out ALBERT, and has different names in the supported versions.

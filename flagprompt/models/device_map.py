@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -99,8 +100,9 @@ def spread(
 def _free(main: torch.device) -> dict[Place, int]:
     from accelerate.utils import get_max_memory
 
-    free = get_max_memory().items()
-    return {place: int(_SHARE_FOR_WEIGHTS * int(size)) for place, size in free if main.type != "cpu" or place == "cpu"}
+    gpus = {place: int(size) for place, size in get_max_memory().items() if main.type == "cuda" and place != "cpu"}
+    free: dict[Place, int] = gpus | {"cpu": psutil.virtual_memory().available}
+    return {place: int(_SHARE_FOR_WEIGHTS * size) for place, size in free.items()}
 
 
 def _sizes(network: Any, dtypes: dict[Tensor, torch.dtype], in_nf4: bool) -> dict[Tensor, int]:

@@ -6,7 +6,6 @@ import sys
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +22,12 @@ def bitsandbytes() -> Any:
     """Import the library. On some processors that would fetch a kernel from the hub and run it, if it found how."""
     if "bitsandbytes" in sys.modules:
         return require("bitsandbytes", "quantization")
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
+    kernels, complaints = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], complaints.disabled = None, True  # type: ignore[assignment]
     try:
-        with patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True):
-            return require("bitsandbytes", "quantization")
+        return require("bitsandbytes", "quantization")
     finally:
+        complaints.disabled = False
         del sys.modules["kernels"]
         sys.modules.update({"kernels": kernels} if kernels else {})
 
