@@ -155,6 +155,24 @@ def score(folder, out, task, counts=(1, 2, 3, 13), **settings):
     }
 
 
+def logits(folder, out, **settings):
+    """Over the whole vocabulary, with the states and the answers' tokens alone beside them."""
+    definition, rows = TASKS["single"]
+    model = zero_shot(definition, folder, PromptOptions(), ScoringOptions(precision="fp32", **settings)).model
+    batch = collate_strategy(definition, model.tokenizer)(rows[:2])
+    with torch.no_grad():
+        whole, few = model(batch, logits_at=[(0, 0), (1, 0)]), model(batch, states=True)
+    found = {"logits": whole.logits.nan_to_num(neginf=-1e9), "scores": few.scores, "states": few.states}
+    words = model.network.get_input_embeddings().weight
+    return {name: tensor.tolist() for name, tensor in found.items()} | {"rows": len(words)}
+
+
+def unpatched(then, **arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLAGPROMPT_FAST_PATHS", "0")
+        return globals()[then](**arguments)
+
+
 def switch_precision(folder, out, **settings):
     """Scores in bf16 and fp32 by turns, as an ensemble with patterns of both kinds does."""
     definition, rows = TASKS["multi"]

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -19,6 +20,9 @@ from flagprompt.parallel.shards import Shards
 from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.tasks import PVP
 
+T = TypeVar("T")
+Advance = Callable[[int], None]  # is told how many more rows are done
+
 
 def balance_tokens(shapes: Sequence[Shape], ranks: int) -> list[list[int]]:
     """Each rank's indices, so that all get about as many tokens (greedy longest-first partitioning)."""
@@ -31,31 +35,47 @@ def balance_tokens(shapes: Sequence[Shape], ranks: int) -> list[list[int]]:
     return shares
 
 
-def check_same_records(ranks: Ranks, records: Batch) -> None:
-    if len(set(ranks.gather(hash(tuple((*each.before, *each.after) for each in records.records))))) > 1:
-        raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
-
-
 @torch.no_grad()
-def score_on_ranks(
-    model: Model, records: Batch, options: ScoringOptions, advance: Callable[[int], None]
-) -> list[Scores]:
+def score_on_ranks(model: Model, records: Batch, options: ScoringOptions, advance: Advance) -> list[Scores]:
     """The label scores of each record. Every rank must call this with the same records."""
-    Ranks.join(options)
+    ranks = Ranks.join(options)
     with watching_ranks():
         shards = _shards(model, options)
-        check_same_records(shards.ranks, records)
-        data = shards.topology.data
-        mine = balance_tokens([model.shape(records, record) for record in records.records], data.size)[data.rank]
         budget = TokenBudget.for_hardware(shards.hardware, options.batch_size)
 
-        with model.evaluating(), shards.lockstep(lambda: model(_one_short_pass(records))):
-            share = records.of(records.records[index] for index in mine)
-            scores = score_labels(model, share, budget, lambda rows: advance(rows * data.size))
-        # The ranks that share a copy of the model have the same results.
-        own = dict(zip(mine, scores, strict=True)) if shards.topology.tensor.rank == 0 else {}
-        merged = {index: row for part in shards.ranks.gather(own) for index, row in part.items()}
-        return [merged[index] for index in range(len(records))]
+        def score(share: Batch, advance: Advance) -> list[Scores]:
+            with model.evaluating(), shards.lockstep(lambda: model(_one_short_pass(records))):
+                return score_labels(model, share, budget, advance)
+
+        # A failure is not gathered, since the other ranks may be waiting for this one in the middle of a pass.
+        own = read_share(model, records, ranks, shards.topology.tensor.size, score, advance)
+        return in_order(ranks.gather(own))
+
+
+def read_share(
+    model: Model,
+    records: Batch,
+    ranks: Ranks,
+    sharing: int,
+    read: Callable[[Batch, Advance], Sequence[T]],
+    advance: Advance,
+) -> dict[int, T]:
+    """Read the records that fall to this rank's copy of the model, which `sharing` ranks hold between them.
+
+    The results are by the records' indices. The ranks of one copy get the same, so all but the first return none.
+    """
+    if len(set(ranks.gather(hash(tuple((*each.before, *each.after) for each in records.records))))) > 1:
+        raise FlagpromptError("the ranks were given different rows; every rank must make the same call")
+    copies, (copy, place) = ranks.size // sharing, divmod(ranks.rank, sharing)
+    own = balance_tokens([model.shape(records, record) for record in records.records], copies)[copy]
+    results = read(records.of(records.records[index] for index in own), lambda rows: advance(rows * copies))
+    return dict(zip(own, results, strict=True)) if place == 0 else {}
+
+
+def in_order(shares: Sequence[dict[int, T]]) -> list[T]:
+    """All the ranks' results of `read_share`, in the records' order."""
+    merged = {index: row for share in shares for index, row in share.items()}
+    return [merged[index] for index in range(len(merged))]
 
 
 def _shards(model: Model, options: ScoringOptions) -> Shards:

@@ -4,33 +4,23 @@ import json
 import math
 import shutil
 import sys
-from functools import cache
 
-import numpy as np
 import pytest
 import torch
+from rank_checks import SPLIT, assert_same, check_method, check_training, losses, zero
 
 import rank_cases
 import tiny as tiny_models
-from flagprompt import ClozeModel, PromptOptions, ScoringOptions, load_run, load_task, run_experiment, zero_shot
+from flagprompt import PromptOptions, ScoringOptions, load_run, load_task, run_experiment, zero_shot
 from flagprompt.parallel.config import with_buffer_sizes
 from launching import ROOT, deepspeed, run_cases, torchrun
 from samples import OFFICIAL, as_csv, probabilities, reviews
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
 
-
-def zero(stage, *offloaded):
-    return {
-        "deepspeed_config": {
-            "zero_optimization": {"stage": stage, **{f"offload_{o}": {"device": "cpu"} for o in offloaded}}
-        }
-    }
-
-
-SPLIT = {"model_parallel_size": 2}
 SHIPPED = str(ROOT / "deepspeed.json")
 PLANNED = "glm llama mistral qwen2 qwen3 gpt2 t5 flan bert roberta xlm-roberta albert distilbert modernbert".split()  # noqa: SIM905
+PLANNED += ["gemma3-vision", "phi3"]
 BY_TOKENS = {"objective": {"by_tokens": True}, "max_grad_norm": 0.05}
 
 # name: the model, what is learnt, and how it is spread over the ranks
@@ -124,30 +114,6 @@ SCRIPTED = [(name, flags) for name in ("qqp", "copa", "wsc", "record") for flags
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    return tmp_path_factory.mktemp("runs")
-
-
-@pytest.fixture(scope="module")
-def case(tiny, out):
-    def build(kind, model, name, dropout=False, **settings):
-        return {"kind": kind, "folder": tiny(model, dropout), "out": out / name, **settings}
-
-    return build
-
-
-@pytest.fixture(scope="module")
-def alone(tiny):
-    """A case's result in this process."""
-
-    @cache
-    def run(kind, model, settings):
-        return rank_cases.run_case(kind, folder=tiny(model, False), out=None, **json.loads(settings))
-
-    return lambda kind, model, settings: run(kind, model, json.dumps(settings))
-
-
-@pytest.fixture(scope="module")
 def launch_of_two(case, out, tmp_path_factory):
     cases = {
         name: case("train", model, name, **learnt, **spread) for name, (model, learnt, spread) in TWO_RANKS.items()
@@ -220,49 +186,9 @@ def four(two, case, out, tmp_path_factory):
     return run_cases(torchrun(4), cases, tmp_path_factory.mktemp("four"))[0]
 
 
-def assert_same(ranks, expected, tolerance=1e-4):
-    for result in ranks:
-        assert "error" not in result, result
-        np.testing.assert_allclose(result["probabilities"], expected["probabilities"], atol=tolerance, rtol=0)
-
-
-def losses(result):
-    return [entry["loss"] for entry in result["training"]["history"] if "loss" in entry]
-
-
-def check_training(ranks, alone, tiny, folder, model, learnt, spread):
-    expected = alone("train", model, learnt)
-    assert_same(ranks, expected)
-    assert losses(ranks[0]) == pytest.approx(losses(expected), abs=1e-3)
-    assert ranks[0]["scale"] == pytest.approx(expected["scale"], abs=1e-5)
-    assert ranks[0]["training"]["kept_step"] == expected["training"]["kept_step"]
-
-    # The run is whole, loads here without DeepSpeed, and differs from where it began.
-    rows = rank_cases.TASKS[learnt.get("task", "multi")][1]
-    run = load_run(folder, ScoringOptions(precision="fp32"))
-    assert_same([{"probabilities": probabilities(run, rows)}], expected)
-    trained, start = (
-        dict(each.network.base_model.named_parameters())
-        for each in (run.model, ClozeModel.from_pretrained(tiny(model, False)))
-    )
-    assert all(not trained[name].equal(weight) for name, weight in start.items() if weight.dim() == 2)
-
-    stage = spread.get("deepspeed_config", {"zero_optimization": {"stage": 0}})["zero_optimization"]["stage"]
-    sharing = spread.get("model_parallel_size", 1)
-    copies = len(ranks) // sharing
-    layers = sum(weight.numel() for name, weight in start.items() if weight.dim() == 2 and any(map(str.isdigit, name)))
-    shard = expected["parameters"] - layers * (1 - 1 / sharing)
-    for result in ranks:
-        assert result["parameters"] <= 1.02 * shard / (copies if stage == 3 else 1)
-        assert 0 < result["moments"] <= 1.02 * shard / (copies if stage else 1)
-
-
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_matches_one_process(two, alone, out, name):
-    expected = alone("method", *METHODS[name][:2])
-    assert_same(two[name], expected)
-    run = load_run(out / name, ScoringOptions(precision="fp32"))
-    assert_same([{"probabilities": probabilities(run, rank_cases.TASKS["multi"][1])}], expected)
+    check_method(two[name], alone("method", *METHODS[name][:2]), out / name)
 
 
 @pytest.mark.parametrize("name", TWO_RANKS)
