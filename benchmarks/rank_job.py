@@ -10,6 +10,7 @@ from benchmarks.measuring import logged_steps, megabytes
 from flagprompt import ClozeModel, Trainer, collate_strategy, load_task
 
 TICKETS = ROOT / "examples/tickets"
+USUAL = {"precision": "fp32", "device": "cpu"}
 
 
 def main() -> None:
@@ -22,7 +23,7 @@ def main() -> None:
     if "RANK" in os.environ:
         import flagprompt.parallel.backend  # noqa: F401 (an idle rank has DeepSpeed loaded)
     idle = megabytes()
-    usual = {"save_dir": folder / "run", "log_interval": 1, "precision": "fp32", "device": "cpu"}
+    usual = USUAL | {"save_dir": folder / "run", "log_interval": 1}
     strategy = collate_strategy(task, model.tokenizer, max_length=job["max_length"])
     with logged_steps() as steps:  # only rank 0 logs
         Trainer(**usual | job["options"]).train(model, task.read(TICKETS / "train.csv"), collate_fn=strategy)

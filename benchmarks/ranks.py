@@ -15,21 +15,18 @@ import transformers
 from benchmarks import ROOT
 from benchmarks.context import ROBERTA, Context
 from benchmarks.measuring import Step
-from benchmarks.rank_job import TICKETS
-from flagprompt import load_task
+from benchmarks.rank_job import TICKETS, USUAL
+from flagprompt import estimate_memory, load_task
 
 SMALL_BATCHES = {"max_length": 32, "steps": 2, "batch_size": 2}  # so that activations take little memory
 TENSOR_PARALLEL, BF16 = {"model_parallel_size": 2}, {"precision": "bf16"}
 ZERO = {stage: {"deepspeed_config": {"zero_optimization": {"stage": stage}}} for stage in (1, 2, 3)}
-# Each set-up's options, and the bytes a parameter that docs/distributed.md calculates for it.
 SETUPS = {
-    "one-process": ({}, 16),
-    "tensor-parallel": (TENSOR_PARALLEL, 16 / 2),
-    "zero-1": (ZERO[1], 8 + 16 / 2),
-    "zero-2": (ZERO[2], 4 + 16 / 2),
-    "zero-3": (ZERO[3], 20 / 2),
-    "bf16-tensor-parallel": (TENSOR_PARALLEL | BF16, 20 / 2),
-    "bf16-zero-3": (ZERO[3] | BF16, 16 / 2),
+    "one-process": {},
+    "tensor-parallel": TENSOR_PARALLEL,
+    **{f"zero-{stage}": options for stage, options in ZERO.items()},
+    "bf16-tensor-parallel": TENSOR_PARALLEL | BF16,
+    "bf16-zero-3": ZERO[3] | BF16,
 }
 
 
@@ -44,6 +41,8 @@ def _memory(context: Context) -> None:
         _train(context, model, bool(options), save_interval=2, **SMALL_BATCHES, **options).peak_mb * 2**20 / 1e9
         for options in ({}, TENSOR_PARALLEL)
     )
+    for name, peak in (("one-process", one), ("tensor-parallel", split)):
+        _compare_dry_run(context, name, model, peak * 1e9, parameters)
     title = (
         f"{parameters / 1e6:.0f}M parameters: a tensor-parallel rank's {split:.2f} GB, of one process's {one:.2f} GB"
     )
@@ -64,15 +63,24 @@ def _start_up(context: Context) -> None:
     context.compare("extensions compiled", len(list(context.scratch.glob("compiled/**/*.so"))), "{}", most=0)
 
 
-def memory_formulas(context: Context) -> None:
+def memory_estimates(context: Context) -> None:
     model, parameters = _random_bert(context, width=768, layers=8)
     # Freed tensors go straight back to the system, so that the peak is that of the live ones.
     variables = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
     for name in context.selected(SETUPS):
-        options, calculated = SETUPS[name]
-        peak = _train(context, model, bool(options), variables, **SMALL_BATCHES, **options).peak_mb_in_steps
-        title = f"{name}: bytes for each of {parameters / 1e6:.0f}M parameters"
-        context.report(title, f"{peak * 2**20 / parameters:.1f}, where the formula gives {calculated:g}")
+        peak = _train(context, model, bool(SETUPS[name]), variables, **SMALL_BATCHES, **SETUPS[name]).peak_mb_in_steps
+        _compare_dry_run(context, name, model, peak * 2**20, parameters)
+
+
+def _compare_dry_run(context: Context, setup: str, model: Path, measured: float, parameters: int) -> None:
+    task, options = load_task(TICKETS / "task.toml"), USUAL | SMALL_BATCHES | SETUPS[setup]
+    ranks = 2 if SETUPS[setup] else None
+    estimated = estimate_memory(task, task.read(TICKETS / "train.csv"), model=model, ranks=ranks, **options).total
+    title = (
+        f"{setup}: {measured / parameters:.1f} bytes for each of {parameters / 1e6:.0f}M parameters, "
+        f"dry run {estimated / parameters:.1f}"
+    )
+    context.compare(title, abs(estimated / measured - 1), "{:.0%}", most=0.2)
 
 
 def _random_bert(context: Context, width: int, layers: int) -> tuple[Path, int]:

@@ -239,7 +239,7 @@ def build(name, folder, dropout=True, **changes):
     if name == "glm":
         return build_glm(folder, dropout)
     auto_class, model_type, make_tokenizer, settings = (SPECS | FRAMED)[name]
-    tokenizer, settings = make_tokenizer(), deepcopy(settings | changes)
+    tokenizer, settings = make_tokenizer(), deepcopy(settings)
     if isinstance(tokenizer, bytes):
         (folder / "tokenizer.model").write_bytes(tokenizer)
         settings = settings | {"vocab_size": sentencepiece.SentencePieceProcessor(model_proto=tokenizer).vocab_size()}
@@ -249,7 +249,7 @@ def build(name, folder, dropout=True, **changes):
         ids["vocab_size"] = len(tokenizer)
         parts = {part: settings[part] | ids for part in ("encoder", "decoder", "text_config") if part in settings}
         settings = settings | parts | ({} if "text_config" in parts else ids)
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **settings | changes)
     for key, value in config.to_dict().items():
         if not dropout and "drop" in key and isinstance(value, float):
             setattr(config, key, 0.0)

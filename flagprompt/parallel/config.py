@@ -10,6 +10,7 @@ from flagprompt.errors import FlagpromptError, first_line, listing, located
 from flagprompt.io.text_files import read_text
 from flagprompt.options import ScoringOptions, TrainingOptions
 from flagprompt.parallel.config_keys import PASSED_ON, check_keys
+from flagprompt.utils.dry_run import planned_ranks
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import log
 
@@ -60,6 +61,11 @@ class Config:
             if zero.get(name, {}).get("device") == "cpu" and zero.get("stage", stage) < stage:
                 raise FlagpromptError(f"{name} needs ZeRO stage {stage}, and the stage is {zero['stage']}")
 
+    @property
+    def tensor_size(self) -> int | None:
+        """The number of ranks that share one copy of the model, if the config gives it."""
+        return self._section("tensor_parallel").get("autotp_size") or None
+
     def _bf16(self) -> dict[str, Any]:
         return self._section("bfloat16") | self._section("bf16")
 
@@ -90,7 +96,7 @@ class Config:
         """The config's values, under the names of the options that mean the same."""
         is_fp16, is_bf16 = self._section("fp16").get("enabled"), self._bf16().get("enabled")
         offered: dict[str, Any] = {
-            "model_parallel_size": self._section("tensor_parallel").get("autotp_size") or None,
+            "model_parallel_size": self.tensor_size,
             "precision": "fp16" if is_fp16 else {True: "bf16", False: "fp32", None: None}[is_bf16],
         }
         if isinstance(options, TrainingOptions):
@@ -115,7 +121,7 @@ class Config:
         """Solve DeepSpeed's rule: batch = micro-batch x accumulation steps x data-parallel copies of the model."""
         batch, micro_batch, accumulation = (self.values.get(key, 0) for key in _BATCH_KEYS)
         launch = current_launch()
-        copies = max(1, (launch.size if launch else 1) // tensor_size)
+        copies = max(1, (planned_ranks() or (launch.size if launch else 1)) // tensor_size)
         passes = copies * (accumulation or 1)
         if micro_batch and not batch:
             batch = micro_batch * passes

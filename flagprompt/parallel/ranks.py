@@ -103,7 +103,7 @@ class Group:
 
     rank: int
     size: int
-    handle: Any
+    handle: Any  # None in a dry run, where nothing is sent
 
 
 @dataclass(frozen=True)

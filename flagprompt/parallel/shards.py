@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models import Hardware, Model
 from flagprompt.models.activations import layers_of
+from flagprompt.models.quantization import is_quantized
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.config import Config, with_buffer_sizes
 from flagprompt.parallel.ranks import Ranks, topology
@@ -28,8 +29,14 @@ class _Root(nn.Module):
         return work()
 
 
-def check_splittable(model: Model, size: int) -> None:
-    """Raise unless this many tensor-parallel ranks can share the model."""
+def check_shardable(model: Model, options: ScoringOptions, stage: int) -> None:
+    """Raise unless the model can be split as the options ask, and partitioned at this ZeRO stage."""
+    size = options.model_parallel_size or 1
+    if model.is_in_nf4(options.quantization) and (size > 1 or stage == 3):
+        raise FlagpromptError(
+            "nf4 weights can't be sharded, so each rank holds them all; leave out model_parallel_size and ZeRO's "
+            "stage 3, or the quantization"
+        )
     if size == 1:
         return
     if model.adapter is not None and model.adapter.kind == "ia3":
@@ -51,11 +58,11 @@ class Shards:
         self.is_training = max_grad_norm is not None
         self._is_stored_in_fp32 = self.hardware.precision == "fp32"
         size = options.model_parallel_size or 1
-        check_splittable(model, size)
         self.ranks = Ranks.join(options)
         self.topology = topology(size, options.rank_timeout)
         self._config = config.for_engine(self.hardware.precision, size, self.topology.data.size, max_grad_norm or 0)
         self._is_stage_3 = self._config["zero_optimization"]["stage"] == 3
+        check_shardable(model, options, self._config["zero_optimization"]["stage"])
         if self.is_training or options.deepspeed_config is not None:
             from flagprompt.parallel.backend import check_config
 
@@ -85,8 +92,9 @@ class Shards:
         device, dtype = self.hardware.device, self.hardware.dtype
         config = with_buffer_sizes(self._config, network.num_parameters())
         partition = Partitioner(config, self.topology, dtype)
+        self.hardware.quantize(network)
         root = _Root(network, *companions)
-        for parameter in root.parameters():
+        for parameter in (each for each in root.parameters() if not is_quantized(each)):
             split = self.splits.get(parameter)
             # Always a copy: the file stays mapped for as long as any tensor points into it.
             parameter.data = (split.shard(parameter.data) if split else parameter.data).to(

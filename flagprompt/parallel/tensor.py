@@ -51,7 +51,8 @@ class Split:
     def join(self, shard: Tensor) -> Tensor:
         """The whole tensor, all-gathered from the ranks' slices."""
         shards = [shard.new_empty(shard.shape) for _ in range(self.group.size)]
-        dist.all_gather(shards, shard.contiguous(), self.group.handle)
+        if self.group.handle is not None:
+            dist.all_gather(shards, shard.contiguous(), self.group.handle)
         by_matrix = zip(*(each.split(self.shares, self.dim) for each in shards), strict=True)
         pieces = [
             piece.narrow(self.dim, 0, max(0, min(share, size - rank * share)))
@@ -106,8 +107,8 @@ def _split_vocabulary(network: Any, group: Group) -> dict[nn.Parameter, Split]:
         if isinstance(table, nn.Embedding) and table.weight is words:
             table.forward = partial(_embed, table.forward, split)  # type: ignore[method-assign]
             if table.padding_idx is not None:
-                row, is_own = _own_rows(torch.tensor(table.padding_idx), split)
-                table.padding_idx = int(row) if is_own else None
+                owner, row = divmod(table.padding_idx, split.shares[0])
+                table.padding_idx = row if owner == group.rank else None
     if output is None:
         return {words: split}
     output.forward = partial(_project, output, split)
@@ -173,7 +174,8 @@ def _row_forward(layer: Any, group: Group, inputs: Tensor) -> Tensor:
 
 def _summed(tensor: Tensor, group: Group) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group.handle)
+    if group.handle is not None:
+        dist.all_reduce(total, group=group.handle)
     return total
 
 
