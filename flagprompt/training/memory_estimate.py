@@ -160,8 +160,8 @@ class _Estimator:
             stages = [of_model | each for each in self._higher_stages(of_model)]
             if not (stages := [each for each in stages if self.of(each, with_passes=False).fits]):
                 continue
-            smaller = self._smaller_passes()
-            if self.of(stages[-1] | smaller[-1]).fits:
+            yield from stages
+            if (smaller := self._smaller_passes()) and self.of(stages[-1] | smaller[-1]).fits:
                 yield from (stage | of_pass for of_pass in smaller for stage in stages)
 
     def _lighter_models(self) -> Iterator[dict[str, Any]]:
@@ -192,7 +192,7 @@ class _Estimator:
         recomputed = {"checkpoint_activations": True} if self._trains and not options.checkpoint_activations else {}
         name = "micro_batch_size" if self._trains else "batch_size"
         rows = [count for count in (32, 8, 4, 2, 1) if count < (getattr(options, name) or math.inf)]
-        return [{}, recomputed, *(recomputed | {name: count} for count in rows)]
+        return [recomputed] * bool(recomputed) + [recomputed | {name: count} for count in rows]
 
     def _simulate(
         self, workload: Workload, adapter: Adapter | None, hardware: Hardware, has_engine: bool
