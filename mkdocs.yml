@@ -13,6 +13,7 @@ nav:
       - methods.md
       - pet.md
       - training.md
+      - large-models.md
       - experiments.md
       - distributed.md
   - Look-up:

@@ -18,9 +18,10 @@ ROBERTA, ROBERTA_LARGE = "FacebookAI/roberta-base", "FacebookAI/roberta-large"
 BERT, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
 FLAN, FLAN_SMALL = "google/flan-t5-base", "google/flan-t5-small"
 DISTILROBERTA, T5 = "distilbert/distilroberta-base", "google-t5/t5-base"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The random models of tests/tiny.py that stand in for them in a smoke test.
 _TINY = {ROBERTA: "roberta", ROBERTA_LARGE: "roberta", BERT: "bert", GPT2: "gpt2", FLAN: "flan", FLAN_SMALL: "flan"}
-_TINY |= {DISTILROBERTA: "roberta", T5: "t5"}
+_TINY |= {DISTILROBERTA: "roberta", T5: "t5", SMOLLM: "chat"}
 _SMOKE_ROWS = 8
 
 

@@ -11,10 +11,11 @@ import transformers
 from msgspec import structs
 
 from benchmarks.context import SMOLLM, Context
-from benchmarks.measuring import cost_of, in_own_process
+from benchmarks.measuring import in_own_process, megabytes
 from benchmarks.rank_job import TICKETS
-from flagprompt import Callback, ClozeModel, Task, Trainer, collate_strategy, fit, load_task
+from flagprompt import Callback, ClozeModel, Example, Task, Trainer, collate_strategy, fit, load_task
 from flagprompt.cloze import Record
+from flagprompt.methods.dry_run import estimate_memory
 from flagprompt.models.quantization import peft
 from flagprompt.utils.hub import fetch
 
@@ -37,9 +38,14 @@ def _memory(context: Context) -> None:
     folder = context.scratch / "llama"
     parameters = in_own_process(_random_llama, folder, context.model(SMOLLM), context.size(LLAMA_1B, _TINY_LLAMA))
     for form, options in FORMS.items():
-        peak = cost_of(_train_briefly, folder, context.scratch / form, options).added_mb * 2**20
+        libraries, peak = in_own_process(_train_briefly, folder, context.scratch / form, options, preloaded=False)
         title = f"{parameters / 1e9:.2f}B parameters in {form}: {peak / 1e9:.2f} GB above idle, in bytes a parameter"
         context.compare(title, peak / parameters, "{:.2f}", most=_MOST_BYTES[form])
+        context.report("  with the import of peft and bitsandbytes too", f"{(peak + libraries) / parameters:.2f}")
+        estimate = estimate_memory(*_short_job(), model=folder, **_LORA, **_SHORT_ROWS, **options).total
+        context.compare(
+            f"  the dry run's {estimate / 1e9:.2f} GB is off by", abs(estimate / peak - 1), "{:.0%}", most=0.2
+        )
 
 
 def _random_llama(folder: Path, tokenizer: str, shape: dict[str, Any]) -> int:
@@ -56,16 +62,21 @@ def _random_llama(folder: Path, tokenizer: str, shape: dict[str, Any]) -> int:
     return network.num_parameters()
 
 
-def _tickets_in_two_words() -> Task:
-    """With answers of one token, most of the memory-mapped output layer would never be read, and so not counted."""
+def _short_job() -> tuple[Task, Sequence[Example]]:
+    """Its answers have two tokens. With one, most of the memory-mapped output layer would be unread and uncounted."""
     task = load_task(TICKETS / "task.toml")
     verbalizer = {label: f"{label} talk" for label in task.labels}
-    return structs.replace(task, pvps=(structs.replace(task.pvps[0], pattern="{text} {mask}", verbalizer=verbalizer),))
+    pvp = structs.replace(task.pvps[0], pattern="{text} {mask}", verbalizer=verbalizer)
+    return structs.replace(task, pvps=(pvp,)), task.read(TICKETS / "train.csv")[:16]
 
 
-def _train_briefly(folder: Path, out: Path, options: dict[str, Any]) -> None:
-    task = _tickets_in_two_words()
-    fit(task, task.read(TICKETS / "train.csv")[:16], model=folder, save_dir=out, **_LORA, **_SHORT_ROWS, **options)
+def _train_briefly(folder: Path, out: Path, options: dict[str, Any]) -> tuple[float, float]:
+    """The bytes that the adapters' libraries take, which an idle process has loaded, and the job's peak above that."""
+    job, start = _short_job(), megabytes("VmRSS")
+    peft()
+    idle = megabytes("VmRSS")
+    fit(*job, model=folder, save_dir=out, **_LORA, **_SHORT_ROWS, **options)
+    return (idle - start) * 2**20, (megabytes() - idle) * 2**20
 
 
 def _accuracy(context: Context) -> None:

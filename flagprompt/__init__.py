@@ -38,6 +38,7 @@ _PUBLIC_NAMES = {
     "predictors.base": ["Predictor"],
     "predictors.onnx.export": ["export_onnx"],
     "predictors.runs.load": ["load_run"],
+    "predictors.runs.merge": ["merge_adapter"],
     "predictors.runs.save": ["save_run"],
     "predictors.suggesting": ["rows_to_label"],
     "predictors.zero_shot": ["zero_shot"],
@@ -75,6 +76,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from flagprompt.predictors.base import Predictor as Predictor
     from flagprompt.predictors.onnx.export import export_onnx as export_onnx
     from flagprompt.predictors.runs.load import load_run as load_run
+    from flagprompt.predictors.runs.merge import merge_adapter as merge_adapter
     from flagprompt.predictors.runs.save import save_run as save_run
     from flagprompt.predictors.suggesting import rows_to_label as rows_to_label
     from flagprompt.predictors.zero_shot import zero_shot as zero_shot

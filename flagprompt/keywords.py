@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from flagprompt.options import FormName, PeftName, Precision, TrackerName
+from flagprompt.options import DeviceMapName, FormName, PeftName, Precision, QuantizationName, TrackerName
 
 
 class TrainingKeywords(TypedDict, total=False):
@@ -18,6 +18,12 @@ class TrainingKeywords(TypedDict, total=False):
     """auto is bf16 where the hardware has it, else fp32. int8 only scores."""
     device: str
     """cpu, cuda, cuda:1 or mps. auto is CUDA where there is one."""
+    quantization: QuantizationName | None
+    """nf4 holds frozen weights in 4 bits. Default: as the run was fitted, or as the model is stored."""
+    device_map: DeviceMapName | None
+    """Score a model that is too large for one device by spreading it over the GPUs, host memory and the disk."""
+    max_memory: str | Sequence[str]
+    """DEVICE=SIZE, such as 0=20GiB or cpu=60GiB: the weights that a device map may put there. Repeat it."""
     batch_size: int | None
     """Rows in an optimizer step, over all ranks. Default: 8, or 32 from 2,000 rows."""
     model_parallel_size: int | None
@@ -50,14 +56,18 @@ class TrainingKeywords(TypedDict, total=False):
     """LoRA's rank (r)."""
     lora_alpha: float
     """LoRA's update is scaled by this over the rank."""
+    lora_targets: str | Sequence[str]
+    """A layer for LoRA, such as q_proj. Repeat it for several. Default: all the blocks' linear layers."""
+    lora_dropout: float
+    """Dropout on the input of LoRA's update."""
     soft_tokens: int
     """Length of p-tuning's prompt."""
     balance: bool | None
     """Weigh up the rows of rare labels. Default: on in a single-label task."""
     drop_last: bool
     """Leave out each epoch's short last batch."""
-    checkpoint_activations: bool
-    """Recompute activations in the backward pass, to save memory."""
+    checkpoint_activations: bool | None
+    """Recompute activations in the backward pass, to save memory. Default: on with the quantization nf4."""
     seed: int
     """Seed of the row order, dropout and any new weights."""
     log_interval: int
@@ -93,6 +103,8 @@ class FitKeywords(TrainingKeywords, total=False):
     """Most tokens in an input. Default: the model's limit, up to 2048."""
     input_form: FormName
     """Whether the model reads a cloze or an instruction."""
+    revision: str | None
+    """The model's branch, tag or commit on the hub. NAME@REVISION pins any model."""
     embedding_model: str | Sequence[str]
     """A sentence encoder for auto. Repeat it for several."""
     fast: bool
@@ -150,6 +162,8 @@ class EstimatorParameters:
     """Most tokens in an input. Default: the model's limit, up to 2048."""
     input_form: FormName = "auto"
     """Whether the model reads a cloze or an instruction."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub. NAME@REVISION pins any model."""
     embedding_model: str | Sequence[str] = ()
     """A sentence encoder for auto. Repeat it for several."""
     fast: bool = False
@@ -183,6 +197,12 @@ class EstimatorParameters:
     """auto is bf16 where the hardware has it, else fp32. int8 only scores."""
     device: str = "auto"
     """cpu, cuda, cuda:1 or mps. auto is CUDA where there is one."""
+    quantization: QuantizationName | None = None
+    """nf4 holds frozen weights in 4 bits. Default: as the run was fitted, or as the model is stored."""
+    device_map: DeviceMapName | None = None
+    """Score a model that is too large for one device by spreading it over the GPUs, host memory and the disk."""
+    max_memory: str | Sequence[str] = ()
+    """DEVICE=SIZE, such as 0=20GiB or cpu=60GiB: the weights that a device map may put there. Repeat it."""
     batch_size: int | None = None
     """Rows in an optimizer step, over all ranks. Default: 8, or 32 from 2,000 rows."""
     model_parallel_size: int | None = None
@@ -215,14 +235,18 @@ class EstimatorParameters:
     """LoRA's rank (r)."""
     lora_alpha: float = 16.0
     """LoRA's update is scaled by this over the rank."""
+    lora_targets: str | Sequence[str] = ()
+    """A layer for LoRA, such as q_proj. Repeat it for several. Default: all the blocks' linear layers."""
+    lora_dropout: float = 0.0
+    """Dropout on the input of LoRA's update."""
     soft_tokens: int = 20
     """Length of p-tuning's prompt."""
     balance: bool | None = None
     """Weigh up the rows of rare labels. Default: on in a single-label task."""
     drop_last: bool = False
     """Leave out each epoch's short last batch."""
-    checkpoint_activations: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    checkpoint_activations: bool | None = None
+    """Recompute activations in the backward pass, to save memory. Default: on with the quantization nf4."""
     seed: int = 0
     """Seed of the row order, dropout and any new weights."""
     log_interval: int = 10

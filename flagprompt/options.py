@@ -18,6 +18,8 @@ SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 PeftName = Literal["lora", "ia3", "p-tuning"]
+QuantizationName = Literal["nf4", "none"]
+DeviceMapName = Literal["auto", "sequential"]
 TrackerName = Literal["wandb", "mlflow"]
 FormName = Literal["auto", "cloze", "instruction"]
 
@@ -191,6 +193,7 @@ class PromptOptions(Options):
     calibrate: bool | None = option(None, "Correct the label prior. Default: on for zero-shot, off for training.")
     max_length: int | None = option(None, "Most tokens in an input. Default: the model's limit, up to 2048.", least=1)
     input_form: FormName = option("auto", "Whether the model reads a cloze or an instruction.")
+    revision: str | None = option(None, "The model's branch, tag or commit on the hub. NAME@REVISION pins any model.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,6 +258,15 @@ class ScoringOptions(Options):
 
     precision: Precision = option("auto", "auto is bf16 where the hardware has it, else fp32. int8 only scores.")
     device: str = option("auto", "cpu, cuda, cuda:1 or mps. auto is CUDA where there is one.")
+    quantization: QuantizationName | None = option(
+        None, "nf4 holds frozen weights in 4 bits. Default: as the run was fitted, or as the model is stored."
+    )
+    device_map: DeviceMapName | None = option(
+        None, "Score a model that is too large for one device by spreading it over the GPUs, host memory and the disk."
+    )
+    max_memory: tuple[str, ...] = option(
+        (), "DEVICE=SIZE, such as 0=20GiB or cpu=60GiB: the weights that a device map may put there. Repeat it."
+    )
     batch_size: int | None = option(None, "Most rows in a batch. Default: set by their lengths.", least=1)
     model_parallel_size: int | None = option(None, "Ranks that share one copy of the model. Default: 1.", least=1)
     deepspeed_config: str | Path | Mapping[str, Any] | None = option(
@@ -276,6 +288,8 @@ class Adapter:
     rank: int = 0
     alpha: float = 0
     soft_tokens: int = 0
+    targets: tuple[str, ...] = ()
+    dropout: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -308,10 +322,16 @@ class TrainingOptions(ScoringOptions):
     peft: PeftName | None = option(None, "Train only these few new weights. Default: the whole model.")
     lora_rank: int = option(8, "LoRA's rank (r).", least=1)
     lora_alpha: float = option(16.0, "LoRA's update is scaled by this over the rank.", above=0)
+    lora_targets: tuple[str, ...] = option(
+        (), "A layer for LoRA, such as q_proj. Repeat it for several. Default: all the blocks' linear layers."
+    )
+    lora_dropout: float = option(0.0, "Dropout on the input of LoRA's update.", least=0, most=0.99)
     soft_tokens: int = option(20, "Length of p-tuning's prompt.", least=1, most=1000)
     balance: bool | None = option(None, "Weigh up the rows of rare labels. Default: on in a single-label task.")
     drop_last: bool = option(False, "Leave out each epoch's short last batch.")
-    checkpoint_activations: bool = option(False, "Recompute activations in the backward pass, to save memory.")
+    checkpoint_activations: bool | None = option(
+        None, "Recompute activations in the backward pass, to save memory. Default: on with the quantization nf4."
+    )
     seed: int = option(0, "Seed of the row order, dropout and any new weights.", least=0, most=2**32 - 1)
     log_interval: int = option(10, "Steps between log lines.", least=1)
     eval_interval: int | None = option(None, "Steps between dev evaluations. Default: a fifth of the run.", least=1)
@@ -332,9 +352,12 @@ class TrainingOptions(ScoringOptions):
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise FlagpromptError("give steps or epochs, not both")
-        for name, kind in (("lora_rank", "lora"), ("lora_alpha", "lora"), ("soft_tokens", "p-tuning")):
-            if name in self.changed() and self.peft != kind:
+        for name in ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "soft_tokens"):
+            if name in self.changed() and self.peft != (kind := "p-tuning" if name == "soft_tokens" else "lora"):
                 raise FlagpromptError(f"{name} goes with peft {kind}")
+        if self.checkpoint_activations is None and self.quantization == "nf4" and self.peft is not None:
+            # As in QLoRA. Otherwise the activations of a few hundred tokens would outweigh the 4-bit weights.
+            object.__setattr__(self, "checkpoint_activations", True)
         if self.adam_betas is not None and [0 <= beta < 1 for beta in self.adam_betas] != [True, True]:
             raise FlagpromptError(f"adam_betas must be two numbers from 0 up to 1, not {self.adam_betas}")
 
@@ -357,7 +380,7 @@ class TrainingOptions(ScoringOptions):
     @property
     def adapter(self) -> Adapter | None:
         if self.peft == "lora":
-            return Adapter("lora", self.lora_rank, self.lora_alpha)
+            return Adapter("lora", self.lora_rank, self.lora_alpha, 0, self.lora_targets, self.lora_dropout)
         return self.peft and Adapter(self.peft, soft_tokens=self.soft_tokens if self.peft == "p-tuning" else 0)
 
 

@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from flagprompt import ClozeModel, PromptOptions, ScoringOptions, collate_strategy, fit, zero_shot
+from flagprompt.models.activations import layers_of
 from flagprompt.models.quantization import bitsandbytes
 from samples import MULTI, probabilities, reviews, sentiment
 
@@ -71,3 +72,11 @@ def plain_logits(network, model):
     layout = model.family.lay_out(batch, model.tokenizer)
     inputs = {name: tensor for name, tensor in layout.inputs.items() if name != "decoder_positions"}
     return network(**inputs).logits[layout.blanks[0]][[answer[0] for answer in batch.records[0].answers]]
+
+
+def room_for(blocks, model):
+    """Options under which host memory holds so many of a model's blocks, besides the one that is being read."""
+    network = model.network
+    sizes = [sum(each.nbytes for each in block.parameters()) for block in layers_of(network)]
+    rest = sum(each.nbytes for each in network.parameters()) - sum(sizes)
+    return {"device_map": "auto", "max_memory": f"cpu={(rest + max(sizes) * (blocks + 0.5 + bool(blocks))) / 1e3}KB"}

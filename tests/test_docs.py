@@ -41,7 +41,14 @@ def without(arguments, *flags):
 
 
 @pytest.mark.parametrize(
-    ("page", "evaluations"), [("README.md", 2), ("docs/own-data.md", 1), ("docs/methods.md", 0), ("docs/pet.md", 0)]
+    ("page", "evaluations"),
+    [
+        ("README.md", 2),
+        ("docs/own-data.md", 1),
+        ("docs/methods.md", 0),
+        ("docs/pet.md", 0),
+        ("docs/large-models.md", 2),
+    ],
 )
 def test_commands(checkout, cli, page, evaluations):
     outputs = [cli(*arguments).out for block in blocks("sh", [ROOT / page]) for arguments in commands(block)]

@@ -31,7 +31,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from flagprompt.options import FormName, PeftName, Precision, TrackerName
+from flagprompt.options import DeviceMapName, FormName, PeftName, Precision, QuantizationName, TrackerName
 '''
 
 

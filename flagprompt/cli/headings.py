@@ -25,15 +25,16 @@ _HEADINGS = {
     OUTPUT: DoubtOptions.names(),
     "The task, where no task file describes it": TaskOptions.names(),
     "Sentence encoders": AutoOptions.names(),
-    "Prompts": PromptOptions.names() | {"demonstrations"},
+    "Prompts": PromptOptions.names() - {"revision"} | {"demonstrations"},
     _TRAINING: TrainingOptions.names() - {"overwrite", "seed"},
-    "Adapters": {"peft", "lora_rank", "lora_alpha", "soft_tokens"},
+    "Adapters": {"peft", "lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "soft_tokens"},
     _METHODS: MethodOptions.names() - {"demonstrations"},
     "Dev evaluations, logs and checkpoints": {
         *("eval_interval", "best_metric", "log_interval", "tensorboard", "report_to"),
         *("save_interval", "keep_checkpoints", "resume"),
     },
     "Batch size and hardware": {"precision", "device", "batch_size", "micro_batch_size", "checkpoint_activations"},
+    "Large models": {"quantization", "device_map", "max_memory"},
     "Under a launcher, such as deepspeed or torchrun": LAUNCHER_OPTIONS,
 }
 

@@ -169,6 +169,7 @@ class Request:
     def _load_run(self, run: Path) -> Predictor:
         if self.model or self.prompt.pattern or self.prompt.input_form != "auto":
             raise FlagpromptError("a run has its own model and pattern; leave out --model, --pattern and --input-form")
+        refuse(self.prompt.changed().keys() & {"revision"}, "a run has its own model, at its own revision")
         if self.auto != AutoOptions() or self.task_options != TaskOptions():
             raise FlagpromptError(
                 "--fast, --embedding-model, --pair, --multi-label and --describe go with training a run"

@@ -84,7 +84,7 @@ def _show_clozes(
     from flagprompt.models import ClozeModel
     from flagprompt.predictors.zero_shot import zero_shot
 
-    model = ClozeModel.from_pretrained(name, input_form=prompt.input_form)
+    model = ClozeModel.from_pretrained(name, revision=prompt.revision, input_form=prompt.input_form)
     prompt = replace(prompt, pattern=prompt.pattern or (0,))
     predictor = zero_shot(with_written_pvps(task, model.tokenizer.form), model, prompt, options)
     for index, scorer in zip(prompt.pattern, predictor.parts, strict=True):

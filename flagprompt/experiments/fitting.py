@@ -20,6 +20,7 @@ from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.analysis import analyse
 from flagprompt.predictors.base import Predictor
 from flagprompt.tasks import Example, Prediction
+from flagprompt.utils.hub import split_revision
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.memory import release
 from flagprompt.utils.reporting import log
@@ -199,7 +200,7 @@ def _combined(splits: Sequence[Figures]) -> Figures:
 
 def _other_models(predictor: Predictor, each: Fit) -> dict[str, str | None]:
     names = {part.model.source.name for part in predictor.parts}
-    return {name: weights_of(name) for name in names.difference(each.keyed_models)}
+    return {name: weights_of(name) for name in names - {split_revision(name)[0] for name in each.keyed_models}}
 
 
 def _prediction(number: int, pair: tuple[Example, Prediction]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from flagprompt.options import DEFAULT_MODEL, AutoOptions, TrainingOptions
 from flagprompt.parallel.config import Config
 from flagprompt.tasks import Example, Task
 from flagprompt.training.option_checks import check_data_options
+from flagprompt.utils.hub import pinned
 from flagprompt.utils.reporting import log
 
 _NOT_IN_A_KEY = {"log_interval", "save_interval", "keep_checkpoints", "rank_timeout", "report_to"}
@@ -147,7 +148,8 @@ class Grid:
             options = {name: value for name, value in options.items() if name not in ABOUT_DEV}
         if method == "zero-shot" and not options.get("demonstrations"):
             options = options | {"seed": None}  # the seed has chosen the rows, and zero-shot would refuse it
-        models = [setup.model or DEFAULT_MODEL] if setup.model or method != "auto" else []
+        named = pinned(setup.model, options.get("revision"))
+        models = [str(named or DEFAULT_MODEL)] if named or method != "auto" else []
         models += options.get("embedding_model") or []
         training = TrainingOptions.picked(options)
         hardware, needed = hardware_of(training), [setup.code, *map(self._weights_of, models)]

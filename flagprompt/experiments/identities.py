@@ -25,7 +25,9 @@ from flagprompt.utils.hub import fetch
 from flagprompt.utils.identity import identity
 from flagprompt.utils.launch import current_launch
 
-_LIBRARIES = "deepspeed numpy peft py3langid scikit-learn scipy sentencepiece tokenizers torch transformers"
+_LIBRARIES = (
+    "bitsandbytes deepspeed numpy peft py3langid scikit-learn scipy sentencepiece tokenizers torch transformers"
+)
 _REPORTING = ("experiments/reports.py", "experiments/summary.py", "experiments/markup.py", "*/plots.py", "cli/*.py")
 
 

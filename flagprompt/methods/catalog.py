@@ -32,13 +32,17 @@ class Traits(NamedTuple):
 
 _RUN = frozenset({"seed", "save_dir", "overwrite"})
 _FROZEN = _RUN | PromptOptions.names()
-_TRAINED = TrainingOptions.names() | PromptOptions.names()
+_SPREAD = {"device_map", "max_memory"}
+_TRAINED = (TrainingOptions.names() - _SPREAD) | PromptOptions.names()
 _PET = _TRAINED - {"calibrate"} | {"repetitions", "weighting", "alpha", "temperature", "student"}
 _PET |= {"student_steps", "student_lr"}
 
 METHODS = {
     "auto": Traits(
-        "auto", _FROZEN | AutoOptions.names() | {"precision", "device", "batch_size"}, "together", unlabeled="may learn"
+        "auto",
+        _FROZEN | AutoOptions.names() | _SPREAD | {"precision", "device", "batch_size", "quantization"},
+        "together",
+        unlabeled="may learn",
     ),
     "zero-shot": Traits(
         "zero_shot", _FROZEN | ScoringOptions.names() | {"demonstrations"}, "one", unlabeled="calibrates"

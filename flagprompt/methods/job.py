@@ -24,10 +24,11 @@ from flagprompt.training import Objective, Trainer
 from flagprompt.training.dev_set import DevSet
 from flagprompt.training.settings import FORMAT, describe_rows, plain, task_digest
 from flagprompt.training.workspace import open_workspace
+from flagprompt.utils.hub import pinned
 from flagprompt.utils.reporting import log
 
 # These options don't change the result, so a resumed job may change them.
-_NOT_IN_A_RECIPE = {"device", "model_parallel_size", "deepspeed_config", "rank_timeout"}
+_NOT_IN_A_RECIPE = {"device", "device_map", "max_memory", "model_parallel_size", "deepspeed_config", "rank_timeout"}
 _NOT_IN_A_RECIPE |= {"checkpoint_activations", "log_interval", "save_interval", "keep_checkpoints", "tensorboard"}
 _NOT_IN_A_RECIPE |= {"report_to", "save_dir", "resume", "overwrite"}
 
@@ -38,7 +39,7 @@ class Job:
 
     Attributes:
         task: The task to learn.
-        model: The model's name or folder, or None if the method is to choose.
+        model: The model's name or folder, with any revision as NAME@REVISION, or None if the method is to choose.
         train: The training rows.
         dev: The dev rows, or None.
         unlabeled: The unlabeled rows, if any.
@@ -68,6 +69,9 @@ class Job:
     settings: MethodOptions
     options: TrainingOptions
     report_on: Sequence[Example] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", pinned(self.model, self.prompt.revision))
 
     def changed_options(self) -> dict[str, Any]:
         """Return the options of all four groups that are not at their defaults, by name."""

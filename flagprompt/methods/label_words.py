@@ -73,7 +73,7 @@ def search_label_words(
         raise unknown("search method", method, get_args(Search))
     rows = rows_of_every_label(task, train, is_rest_used=bool(unlabeled))
     labels = np.array([task.labels.index(row.label) for row in rows])
-    cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, input_form=prompt.input_form)
+    cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, revision=prompt.revision, input_form=prompt.input_form)
     known = task.pvps or probes(task, cloze.tokenizer.form)
     # A stray blank label must not confine the search to that row's words.
     texts = [*unlabeled, *(row for row in train if row.label is None)] if unlabeled else []

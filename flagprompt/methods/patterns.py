@@ -76,7 +76,7 @@ def search_patterns(
     if len(rows) > _MOST_ROWS:
         rows = sample_shots(task, rows, max(1, _MOST_ROWS // len(task.labels)))
         log.info("searching on a sample of %s", counted(len(rows), "row"))
-    cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, input_form=prompt.input_form)
+    cloze = ClozeModel.from_pretrained(model or DEFAULT_MODEL, revision=prompt.revision, input_form=prompt.input_form)
     given = with_written_pvps(task, cloze.tokenizer.form).pvp(*prompt.pattern or [0])
     collate_strategy(task, cloze.tokenizer, given, prompt.max_length)  # so that it fails before any weights load
     name, longest = generator or DEFAULT_GENERATOR, min(prompt.max_length or _LONGEST_INPUT, _LONGEST_INPUT)

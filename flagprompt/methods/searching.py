@@ -11,6 +11,7 @@ from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import as_flag
 
 _OPTIONS = {"pattern", "max_length", "input_form", "precision", "device", "batch_size"}
+_OPTIONS |= {"revision", "quantization", "device_map", "max_memory"}
 
 
 def check_search(task: Task, count: int, prompt: PromptOptions, options: ScoringOptions) -> None:

@@ -22,7 +22,9 @@ class TorchScorer(Scorer):
     def read(
         self, records: Batch, options: ScoringOptions, advance: Advance, states: bool = False
     ) -> list[ScorerOutput]:
-        if options.precision == "auto" and self.strategy.scores_what_follows:
+        # Under an adapter or in nf4, another precision would mean another copy of the frozen weights.
+        may_widen = self.model.adapter is None and not self.model.is_in_nf4(options.quantization)
+        if options.precision == "auto" and self.strategy.scores_what_follows and may_widen:
             # Such a score is a sum over a whole passage, in which bf16's errors add up.
             options = replace(options, precision="fp32")
         with alone_unless_asked(options):

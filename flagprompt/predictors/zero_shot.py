@@ -12,6 +12,7 @@ from flagprompt.predictors.calibration import calibrate
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.single import TorchScorer
 from flagprompt.tasks import Example, Task, load_task
+from flagprompt.utils.hub import fetch
 
 
 def zero_shot(
@@ -56,7 +57,9 @@ def zero_shot(
         )
     pvps = [task.pvp(index) for index in prompt.pattern or range(len(task.pvps) or 1)]
     if not isinstance(model, ClozeModel):
-        model = ClozeModel.from_pretrained(model, input_form=prompt.input_form)
+        model = ClozeModel.from_pretrained(model, revision=prompt.revision, input_form=prompt.input_form)
+    elif prompt.revision and fetch(model.source.name, prompt.revision, False).folder != model.source.folder:
+        raise FlagpromptError("the model was loaded at another revision; pass that option to from_pretrained")
     elif prompt.input_form not in ("auto", "instruction" if model.tokenizer.form.instruction else "cloze"):
         raise FlagpromptError(
             f"the model was loaded for another input form; pass input_form={prompt.input_form!r} to from_pretrained"

@@ -156,6 +156,7 @@ class Trainer:
             if options.adapter is not None and options.adapter != model.adapter:
                 model.adapt(options.adapter)
                 collate_fn = collate_fn.with_tokenizer(model.tokenizer)
+            model.check_trainable(self._hardware)
             predictor = TorchScorer(task=task, options=options.for_scoring(), model=model, strategy=collate_fn)
             predictor.trained_rows = frozenset(row.folded_digest() for row in (earlier.labelled if earlier else rows))
             self._train(predictor, rows, dev, calibration, earlier, resumes_format_1=stored is not None)
@@ -245,7 +246,7 @@ class Trainer:
         model, [stored] = predictor.model, finished.parts
         model.trained_as = trained_as
         model.move_to(folder / str(read_manifest(folder).models[0].folder))
-        if self._config is None:
+        if self._config is None and model.adapter is None:
             # In place, as the caller may hold the network.
             model.network.load_state_dict(model.read_network().state_dict())
         else:

@@ -118,6 +118,10 @@ TRIALS = {
     "--max-length": Trial("9"),
     "--input-form": Trial("instruction", needs="--model t5", refusal="instruction"),
     "--precision": Trial("bf16", against="--precision fp32", shows_in="passes"),
+    "--revision": Trial("v1"),
+    "--quantization": Trial("nf4", refusal="nf4"),
+    "--device-map": Trial("auto", shows_in="log"),
+    "--max-memory": Trial("cpu=150KB", needs="--device-map auto", shows_in="log", refusal="device.map"),
     "--device": Trial("cuda:99"),
     "--batch-size": Trial("1", shows_in="passes"),
     "--model-parallel-size": Trial("2", refusal="launcher"),
@@ -150,6 +154,7 @@ TRIALS = {
     "--generator": Trial("other-t5", against="--generator t5", needs="--patterns"),
     "--dry-run": Trial(),
     "--shard": Trial("2/2"),
+    "--merge": Trial(given="--run adapted", shows_in="files", refusal="merge"),
     "--keep-weights": Trial(shows_in="files"),
     # Methods
     "--method": Trial("supervised", against="--method finetune", refusal="the method"),
@@ -179,6 +184,8 @@ TRIALS = {
     "train t-few --peft": Trial("lora"),
     "--lora-rank": Trial("2", needs="--peft lora"),
     "--lora-alpha": Trial("99", needs="--peft lora"),
+    "--lora-targets": Trial("query", needs="--peft lora"),
+    "--lora-dropout": Trial("0.5", needs="--peft lora"),
     "--soft-tokens": Trial("3", needs="--peft p-tuning"),
     "--balance": Trial(against="--no-balance"),
     "--drop-last": Trial(given="--steps 3"),
@@ -196,6 +203,7 @@ TRIALS = {
 }
 # These can only be refused in one process on a CPU. The tests of ranks and of CUDA show their effects.
 NEEDS_MORE_HARDWARE = {"--device", "--model-parallel-size", "--deepspeed-config", "--rank-timeout"}
+NEEDS_MORE_HARDWARE |= {"--revision"}  # and this needs the hub, for which tests/models/test_revisions.py stands in
 
 
 def write_rows():
@@ -253,6 +261,7 @@ def project(tiny, tmp_path_factory):
         for words in (
             f"{WAYS['train finetune']} --out finetuned",
             f"{WAYS['train finetune']} --out other-run --seed 1",
+            f"{WAYS['train finetune']} --out adapted --peft lora",
             f"{WAYS['train auto']} --out auto",
             f"{WAYS['export']} --out exported",
         ):

@@ -26,7 +26,7 @@ def test_an_adapter_learns_and_is_all_that_is_saved(tiny, tmp_path, name, method
     predictor = train(folder, method, steps=16, batch_size=12, log_interval=1, peft=peft, lr=1e-2, save_dir=tmp_path)
     losses = [entry["loss"] for entry in predictor.training["history"]]
     assert losses[-1] < losses[0]
-    [file] = tmp_path.glob("model-*/*")
+    [file] = tmp_path.glob("model-*/*.safetensors")
     frozen = dict(ClozeModel.from_pretrained(folder).network.base_model.named_parameters())
     for key, weight in predictor.model.network.base_model.named_parameters():
         assert weight.requires_grad or weight.equal(frozen[key.replace(".base_layer", "")])

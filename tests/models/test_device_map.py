@@ -5,20 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from large_models import EXACT, ROWS, frozen, scores, stored_in, tuned
+from large_models import EXACT, ROWS, frozen, room_for, scores, stored_in, tuned
 
 from flagprompt import FlagpromptError, Trainer, collate_strategy, fit, load_run
 from flagprompt.models.activations import layers_of
 from samples import MULTI, SINGLE, sentiment
 from tiny import build
-
-
-def room_for(blocks, model):
-    """Options under which host memory holds so many of a model's blocks, besides the one that is being read."""
-    network = model.network
-    sizes = [sum(each.nbytes for each in block.parameters()) for block in layers_of(network)]
-    rest = sum(each.nbytes for each in network.parameters()) - sum(sizes)
-    return {"device_map": "auto", "max_memory": f"cpu={(rest + max(sizes) * (blocks + 0.5 + bool(blocks))) / 1e3}KB"}
 
 
 def on_disk(model):

@@ -29,8 +29,9 @@ class Widened(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
-        is_copy = function in (torch.ops.aten._to_copy.default, torch.ops.aten.to.dtype)
-        if is_copy and (arguments[0].dtype, result.dtype) == (torch.bfloat16, torch.float32):
+        aten = torch.ops.aten
+        source = {aten._to_copy.default: 0, aten.to.dtype: 0, aten.copy_.default: 1}.get(function)
+        if source is not None and (arguments[source].dtype, result.dtype) == (torch.bfloat16, torch.float32):
             self.shapes.add(tuple(result.shape))
         return result
 

@@ -65,7 +65,6 @@ def test_training_resumes_only_in_the_same_quantization(tiny, tmp_path):
         "save_interval": 3,
         "save_dir": tmp_path,
         "precision": "bf16",
-        "checkpoint_activations": True,
     }
     whole = scores(tuned(tiny("llama"), quantization="nf4", **options))
     assert scores(tuned(tiny("llama"), quantization="nf4", resume=True, **options)).tolist() == whole.tolist()
@@ -86,6 +85,18 @@ def test_a_checkpoint_in_nf4_takes_a_new_head_of_several_layers(tiny, tmp_path):
     predictor = tuned(saved, method="supervised", save_dir=tmp_path / "run")
     assert predictor.model.network.classifier.dense.weight.requires_grad and quantized(predictor.model)
     assert scores(load_run(tmp_path / "run", EXACT)).tolist() == scores(predictor).tolist()
+
+
+@pytest.mark.parametrize(("asked", "passes"), [(None, 2), (False, 1)])
+def test_nf4_recomputes_activations_unless_told_not_to(tiny, asked, passes):
+    calls = []
+
+    def count(module, _):
+        calls.append(type(module).__name__ == "LlamaMLP" and module.training)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        tuned(tiny("llama"), quantization="nf4", steps=1, checkpoint_activations=asked)
+    assert sum(calls) == 2 * passes
 
 
 def test_auto_fits_in_nf4_and_remembers(tiny, tmp_path):
@@ -148,7 +159,9 @@ def test_data_parallel_ranks_match_one_process(tiny, tmp_path):
     settings = {"plain": zero[0], "zero-2": zero[2], "bf16": {"precision": "bf16"}}
     settings |= {"saved": {"folder": str(saved_in_nf4(tiny("llama", False), tmp_path / "nf4")), "quantization": None}}
     refused = {"zero-3": zero[3], "tensor": {"model_parallel_size": 2}}
-    cases = {name: ["train", usual | own | {"out": tmp_path / name}] for name, own in (settings | refused).items()}
+    cases = {
+        name: usual | own | {"kind": "train", "out": tmp_path / name} for name, own in (settings | refused).items()
+    }
     results, _ = run_cases(torchrun(2), cases, tmp_path)
     alone = rank_cases.train(out=None, **usual)["probabilities"]
     for name in settings:

@@ -9,6 +9,7 @@ from flagprompt.models.families.glm import GLM
 from flagprompt.models.families.masked import Masked
 from flagprompt.models.families.seq2seq import Seq2Seq
 from flagprompt.models.loading import load_config
+from flagprompt.models.quantization import is_saved_in_nf4
 
 # transformers also lists BART as masked and BERT as causal, so the order matters.
 FAMILIES: tuple[type[Family], ...] = (GLM, Seq2Seq, Masked, Causal)
@@ -17,8 +18,7 @@ FAMILIES: tuple[type[Family], ...] = (GLM, Seq2Seq, Masked, Causal)
 def find_family(folder: Path) -> Family:
     """The first family that recognises the checkpoint in a folder. Only its config is read."""
     config = next(filter(None, (family.own_config(folder) for family in FAMILIES)), None) or load_config(folder)
-    if getattr(config, "quantization_config", None):  # its loaders fetch kernels from the hub
-        raise FlagpromptError("it is quantized; give the full model, and to score faster on a CPU, the precision int8")
+    is_saved_in_nf4(config)  # it refuses any other quantized form
     for family in FAMILIES:
         if family.recognises(config):
             return family(config)

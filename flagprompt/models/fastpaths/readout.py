@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flagprompt.models.widened_product import widened_linear
+
 BERT_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")  # model types whose layers are copies of BERT's
 
 
@@ -31,7 +33,8 @@ class Readout:
 
     def at_slots(self, values: Tensor) -> Tensor:
         """[rows, columns, width] to [slots, width]."""
-        return values[self.slots[:, 0], self.slots[:, 1]]
+        slots = self.slots.to(values.device)  # a device map may put the last layer on another GPU
+        return values[slots[:, 0], slots[:, 1]]
 
     def gather(self, states: Tensor) -> Tensor:
         """[rows, columns, width] to [1, slots, width], unless an earlier layer has done that."""
@@ -121,4 +124,4 @@ def token_logits(layer: nn.Linear, states: Tensor, tokens: Tensor | None) -> Ten
 def _linear_in_fp32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """GPT-2's logits lie near -100, where bf16 rounds to the nearest half."""
     with torch.autocast(states.device.type, enabled=False):
-        return functional.linear(states.float(), weight.float(), None if bias is None else bias.float())
+        return widened_linear(states, weight, bias)

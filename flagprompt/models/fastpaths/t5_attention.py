@@ -25,7 +25,8 @@ def _position_bias(attention: Any, *lengths: Any, **named: Any) -> Tensor:
     bias = type(attention).compute_bias(attention, *lengths, **named)
     if (readout := current()) is None or readout.positions is None:
         return bias
-    return bias[0][:, readout.positions[:, :, None], readout.positions[:, None, :]].transpose(0, 1)
+    positions = readout.positions.to(bias.device)
+    return bias[0][:, positions[:, :, None], positions[:, None, :]].transpose(0, 1)
 
 
 def _cross_attention(attention: Any, queries: Tensor, *others: Any, **named: Any) -> Any:

@@ -55,6 +55,8 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
     for scorer in predictor.parts:
         if scorer.is_exported:
             raise FlagpromptError("this run is already exported")
+        if scorer.model.is_in_nf4(predictor.options.quantization):
+            raise FlagpromptError("an ONNX graph can't hold nf4 weights; if the run has an adapter, merge that first")
         check_exportable(scorer.model, scorer.strategy)
     for module in ("onnxruntime", "onnxscript"):
         require(module, "onnx")
