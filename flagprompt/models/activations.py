@@ -1,5 +1,6 @@
 """Activation checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
+import re
 from functools import partial
 
 from torch import nn
@@ -10,13 +11,13 @@ from flagprompt.errors import FlagpromptError
 
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
-    """A network's transformer blocks."""
-    modules = list(network.modules())
+    """The transformer blocks that a text passes through, so not those of a vision or audio tower."""
+    modules = [module for name, module in network.named_modules() if not re.search("vision|visual|audio", name)]
     layers: list[nn.Module] = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     return layers or [module for module in modules if type(module).__name__.endswith(("Layer", "Block"))]
 
 
-def set_checkpointing(network: nn.Module, enabled: bool) -> None:
+def set_checkpointing(network: nn.Module, enabled: bool | None) -> None:
     """Wrap each block in torch's `checkpoint`, or unwrap it.
 
     transformers' own switch leaves out ALBERT, and has different names in the supported versions.

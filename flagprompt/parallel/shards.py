@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.models import Hardware, Model
 from flagprompt.models.activations import layers_of
+from flagprompt.models.quantization import is_quantized
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.config import Config, with_buffer_sizes
 from flagprompt.parallel.ranks import Ranks, topology
-from flagprompt.parallel.tensor import Split, split_layers
+from flagprompt.parallel.tensor import Split, split_network
 
 
 class _Root(nn.Module):
@@ -26,6 +27,22 @@ class _Root(nn.Module):
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return work()
+
+
+def check_shardable(model: Model, options: ScoringOptions, stage: int) -> None:
+    """Raise unless the model can be split as the options ask, and partitioned at this ZeRO stage."""
+    size = options.model_parallel_size or 1
+    if model.is_in_nf4(options.quantization) and (size > 1 or stage == 3):
+        raise FlagpromptError(
+            "nf4 weights can't be sharded, so each rank holds them all; leave out model_parallel_size and ZeRO's "
+            "stage 3, or the quantization"
+        )
+    if size == 1:
+        return
+    if model.adapter is not None and model.adapter.kind == "ia3":
+        raise FlagpromptError("ia3 doesn't work with model_parallel_size; use lora, or ZeRO stage 3")
+    with located(model.source.name):
+        model.family.tensor_plan(size)
 
 
 class Shards:
@@ -41,14 +58,11 @@ class Shards:
         self.is_training = max_grad_norm is not None
         self._is_stored_in_fp32 = self.hardware.precision == "fp32"
         size = options.model_parallel_size or 1
-        if size > 1 and model.adapter is not None and model.adapter.kind == "ia3":
-            raise FlagpromptError("ia3 doesn't work with model_parallel_size; use lora, or ZeRO stage 3")
-        with located(model.source.name):
-            self._plan = model.family.tensor_plan(size) if size > 1 else None
         self.ranks = Ranks.join(options)
         self.topology = topology(size, options.rank_timeout)
         self._config = config.for_engine(self.hardware.precision, size, self.topology.data.size, max_grad_norm or 0)
         self._is_stage_3 = self._config["zero_optimization"]["stage"] == 3
+        check_shardable(model, options, self._config["zero_optimization"]["stage"])
         if self.is_training or options.deepspeed_config is not None:
             from flagprompt.parallel.backend import check_config
 
@@ -64,8 +78,8 @@ class Shards:
         Each tensor goes from the memory-mapped file to its shard before the next is read, to keep the peak memory low.
         """
         network = self.model.whole_network()
-        if self._plan is not None:
-            self.splits = split_layers(network, self._plan, self.topology.tensor)
+        if self.topology.tensor.size > 1:
+            self.splits = split_network(network, self.model.family, self.topology.tensor)
         self.model.hold(network, self.hardware, is_whole=False, placement=self)
         if not (self.is_training or self._is_stage_3):
             for parameter in self.splits:
@@ -78,8 +92,9 @@ class Shards:
         device, dtype = self.hardware.device, self.hardware.dtype
         config = with_buffer_sizes(self._config, network.num_parameters())
         partition = Partitioner(config, self.topology, dtype)
+        self.hardware.quantize(network)
         root = _Root(network, *companions)
-        for parameter in root.parameters():
+        for parameter in (each for each in root.parameters() if not is_quantized(each)):
             split = self.splits.get(parameter)
             # Always a copy: the file stays mapped for as long as any tensor points into it.
             parameter.data = (split.shard(parameter.data) if split else parameter.data).to(

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from flagprompt.models.widened_product import widened_linear
+
 BERT_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")  # model types whose layers are copies of BERT's
 
 
@@ -31,7 +33,8 @@ class Readout:
 
     def at_slots(self, values: Tensor) -> Tensor:
         """[rows, columns, width] to [slots, width]."""
-        return values[self.slots[:, 0], self.slots[:, 1]]
+        slots = self.slots.to(values.device)  # a device map may put the last layer on another GPU
+        return values[slots[:, 0], slots[:, 1]]
 
     def gather(self, states: Tensor) -> Tensor:
         """[rows, columns, width] to [1, slots, width], unless an earlier layer has done that."""
@@ -103,17 +106,22 @@ def _project(layer: nn.Linear, states: Tensor) -> Tensor:
     if readout is None or states.dim() != 3:
         return functional.linear(states, layer.weight, layer.bias)
     readout.states = readout.gather(states)[0].float()
+    return token_logits(layer, readout.states, readout.tokens)[None]
+
+
+def token_logits(layer: nn.Linear, states: Tensor, tokens: Tensor | None) -> Tensor:
+    """An output layer's logits in fp32, from [..., width] to [..., tokens]. None stands for all its tokens."""
     weight: Tensor = layer.weight
     bias: Tensor | None = layer.bias
-    if readout.tokens is not None:
+    if tokens is not None:
         # A sparse gradient for these few rows can be added to an existing dense one, with no matrix of zeros to fill.
         is_sparse = weight.is_leaf and weight.grad is not None and weight.is_cpu
-        weight = functional.embedding(readout.tokens, weight, sparse=is_sparse)
-        bias = None if bias is None else bias[readout.tokens]
-    return _linear_in_fp32(readout.states, weight, bias)[None]
+        weight = functional.embedding(tokens, weight, sparse=is_sparse)
+        bias = None if bias is None else bias[tokens]
+    return _linear_in_fp32(states, weight, bias)
 
 
 def _linear_in_fp32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """GPT-2's logits lie near -100, where bf16 rounds to the nearest half."""
     with torch.autocast(states.device.type, enabled=False):
-        return functional.linear(states.float(), weight.float(), None if bias is None else bias.float())
+        return widened_linear(states, weight, bias)
