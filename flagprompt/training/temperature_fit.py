@@ -18,7 +18,9 @@ from flagprompt.tasks.sampling import sample_rows
 
 # Even at its full margin, a model fitted to n rows a label is taken to err this often, over the square root of n.
 _DOUBT = 0.32
-_FEWEST_ROWS = 16  # a label. With fewer, a model leans on what it knew before, and more doubt would make it too timid
+# With very few rows, a model leans on what it knew before, and more doubt than this would make it too timid.
+# Among several labels, an unsure row has close rivals that lower its confidence anyway, so half as much is enough.
+_MOST_DOUBT, _MOST_DOUBT_AMONG_SEVERAL = 0.08, 0.04
 _PRIOR_ROWS = 8  # the held-out rows that all the training rows together count as
 _LEAST_MARGIN = 0.5  # in logits, after scaling. A few unlucky dev rows must not flatten every probability
 _MOST_ROWS = 256
@@ -35,7 +37,8 @@ def fit_temperature(
     terms: list[tuple[int, _Decisions]] = []
     if trained := [row for row in trained if row.soft_label is None]:
         rows_a_label = len(trained) / fmean(len(predictor.task.outcomes_of(row)) for row in trained)
-        least_error = _DOUBT / math.sqrt(max(rows_a_label, _FEWEST_ROWS))
+        has_several = predictor.task.is_single_label and len(predictor.task.labels) > 2
+        least_error = min(_DOUBT / math.sqrt(rows_a_label), _MOST_DOUBT_AMONG_SEVERAL if has_several else _MOST_DOUBT)
         terms.append((_PRIOR_ROWS, _Decisions.of(predictor, trained, least_error)))
     if held_out:
         terms.append((len(held_out), _Decisions.of(predictor, held_out, 1 / (len(held_out) + 2))))

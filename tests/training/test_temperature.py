@@ -43,6 +43,16 @@ def test_confidence_grows_with_the_training_rows_and_falls_fast_below_their_marg
     assert 1 / 4 < np.log(half / (1 - half)) / np.log(0.92 / 0.08) < 1 / 3
 
 
+def test_few_rows_of_several_labels_are_doubted_half_as_much():
+    task = Task(name="four", fields=("text",), labels=tuple("abcd"))
+    found = []
+    for count in (16, 256, 1024):
+        trained = rows(count, "12 0 0 0", "a")
+        predictor = Written(task=task, temperature=fit_temperature(Written(task=task), trained))
+        found.append(predictor.predict(trained[:1])[0].confidence)
+    assert found == pytest.approx([0.96, 0.96, 0.98], abs=1e-4)
+
+
 def test_held_out_rows_outweigh_the_training_rows():
     found = confidence(rows(32), rows(140) + rows(60, label="no"))
     assert found == pytest.approx((140 + 8 * 0.92) / 208, abs=1e-4)
