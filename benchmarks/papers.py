@@ -23,7 +23,7 @@ def choice_tasks(context: Context) -> None:
 
 
 def superglue(context: Context) -> None:
-    _run_grids(context, "superglue-cut", "superglue-cut-passages", "superglue")
+    _run_grids(context, "superglue", "superglue-long")
 
 
 def pet(context: Context) -> None:
@@ -33,6 +33,9 @@ def pet(context: Context) -> None:
 def _run_grids(context: Context, *names: str) -> None:
     for name in context.selected(names):
         grid = tomllib.loads((GRIDS / f"{name}.toml").read_text("utf-8"))
+        for task in grid["tasks"]:
+            if task["task"].endswith(".toml"):
+                task["task"] = str(GRIDS / task["task"])
         if context.smoke:
             _shrink(context, grid)
         with patch.dict(os.environ, DATA=str(context.data)):
@@ -56,9 +59,11 @@ def _percentages(metrics: dict[str, float]) -> str:
 def _shrink(context: Context, grid: dict[str, Any]) -> None:
     grid |= {"models": [context.model(name) for name in grid["models"]], "most_evaluation_rows": 4}
     if all("train" in task for task in grid["tasks"]):
-        grid["shots"] = [1]
+        for task in grid["tasks"]:
+            task["shots"] = [1]
     if any("unlabeled" in task for task in grid["tasks"]):
         grid["most_unlabeled_rows"] = 16
-    for options in (owner.get("options", {}) for owner in (grid, *grid["tasks"])):
-        options |= dict.fromkeys(options.keys() & {"steps", "student_steps", "batch_size"}, 1)
+    methods = [each for each in grid["methods"] if isinstance(each, dict)]
+    for options in (owner.get("options", {}) for owner in (grid, *grid["tasks"], *methods)):
+        options |= dict.fromkeys(options.keys() & {"steps", "epochs", "student_steps", "batch_size"}, 1)
         options.pop("max_length", None)  # a tiny model's tokens are mostly single letters

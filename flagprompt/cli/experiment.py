@@ -54,6 +54,6 @@ def experiment(
 def _parsed(shard: str | None) -> tuple[int, int] | None:
     if shard is None:
         return None
-    if not (numbers := re.fullmatch(r"([0-9]+)/([0-9]+)", shard)) or not 1 <= int(numbers[1]) <= int(numbers[2]):
+    if not (numbers := re.fullmatch(r"([0-9]+)/([0-9]+)", shard)):
         raise FlagpromptError(f"--shard takes I/N with I from 1 to N, such as 1/4; got {shard!r}")
     return int(numbers[1]), int(numbers[2])

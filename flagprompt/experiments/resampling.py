@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 from math import floor
+from operator import itemgetter
 from random import Random
-from statistics import median
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.experiments.overlap import apart, without_demonstrations_of
 from flagprompt.experiments.splits import Splits
-from flagprompt.io.cells import as_text
 from flagprompt.tasks import Example
+from flagprompt.tasks.sampling import strata_of
 from flagprompt.utils.reporting import counted
 
 # What is left to train on, and the rows that are held out from it.
@@ -38,17 +38,13 @@ def multi_splits(splits: Splits, count: int, train_share: float, seed: int) -> l
 
 def _stratified_groups(splits: Splits, generator: Random) -> list[list[Example]]:
     """The labelled rows in groups that must stay together, shuffled and then sorted by label, ready to be dealt."""
-    task, together = splits.task, defaultdict[Hashable, list[Example]](list)
+    together = defaultdict[Hashable, list[Example]](list)
     for row in splits.train:
         if row.label is not None:
             together[row.group or row.folded_digest()].append(row)
     groups = generator.sample(list(together.values()), len(together))
-    if task.is_choice or not groups:
-        return groups
-    if task.is_regression:
-        middle = median(float(group[0].right_labels[0]) for group in groups)
-        return sorted(groups, key=lambda group: float(group[0].right_labels[0]) > middle)
-    return sorted(groups, key=lambda group: [*map(as_text, group[0].right_labels[:1])])
+    strata = strata_of(splits.task, [group[0] for group in groups])
+    return [group for _, group in sorted(zip(strata, groups, strict=True), key=itemgetter(0))]
 
 
 def _holding_out(splits: Splits, groups: list[list[Example]]) -> Holdout:

@@ -35,13 +35,10 @@ def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int 
     """
     if shots < 1:
         raise FlagpromptError(f"shots must be at least 1, not {shots}")
-    labels = {index: example.right_labels[0] for index, example in enumerate(examples) if example.right_labels}
-    middle = median(map(float, labels.values())) if task.is_regression and labels else 0
+    labelled = {index: example for index, example in enumerate(examples) if example.right_labels}
     strata: dict[str, list[int]] = defaultdict(list)
-    for index, label in labels.items():
-        if task.is_regression:
-            label = "high" if float(label) > middle else "low"
-        strata["any" if task.is_choice else as_text(label)].append(index)
+    for index, name in zip(labelled, strata_of(task, list(labelled.values())), strict=True):
+        strata[name].append(index)
 
     generator = random.Random(seed)
     drawn: list[int] = []
@@ -50,6 +47,14 @@ def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int 
             log.warning("the label %r has only %s, fewer than %d", name, counted(len(indices), "row"), shots)
         drawn += generator.sample(indices, min(shots, len(indices)))
     return [examples[index] for index in sorted(drawn)]
+
+
+def strata_of(task: Task, rows: Sequence[Example]) -> list[str]:
+    """The name of each labelled row's stratum, as `sample_shots` describes them."""
+    if task.is_regression and rows:
+        middle = median(values := [float(row.right_labels[0]) for row in rows])
+        return ["high" if value > middle else "low" for value in values]
+    return ["any" if task.is_choice else "".join(map(as_text, row.right_labels[:1])) for row in rows]
 
 
 def sample_rows(examples: Iterable[Example], most: int, seed: int = 0) -> list[Example]:

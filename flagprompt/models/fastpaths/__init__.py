@@ -11,7 +11,7 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.models.fastpaths import onednn, readout, t5_attention
+from flagprompt.models.fastpaths import dropout, onednn, readout, t5_attention
 
 SWITCH = "FLAGPROMPT_FAST_PATHS"
 
@@ -28,6 +28,8 @@ def install(network: Any, is_cloze: bool) -> None:
     """Apply every speed patch that suits a transformers model. Only a cloze model has a blank to read out."""
     _fuse_gelu(network)
     onednn.patch_linear_layers(network)
+    if network.config.model_type in readout.BERT_TYPES:
+        dropout.patch_bert_layers(network)
     if not is_cloze:
         return
     readout.patch_output_layer(network.get_output_embeddings())
