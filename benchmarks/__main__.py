@@ -46,7 +46,7 @@ CASES = {
     "scaling": Case("scaling.run", "Time and memory on an input and on one ten times its size", "data only"),
     "gpu": Case("gpu.run", "Scoring and training on a GPU against plain transformers", "data"),
     "ranks": Case("ranks.run", "Memory, speed and start-up on two CPU ranks", "only"),
-    "rank-memory": Case("ranks.memory_formulas", "Bytes a parameter under ZeRO and tensor parallelism", "only"),
+    "rank-memory": Case("ranks.memory_estimates", "The dry run against the peaks of ranks", "only"),
 }
 OPTIONS: dict[str, dict[str, Any]] = {
     "data": {

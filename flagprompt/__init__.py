@@ -43,6 +43,8 @@ _PUBLIC_NAMES = {
     "predictors.zero_shot": ["zero_shot"],
     "training": ["Callback", "LabelLoss", "Objective", "Trainer", "TrainingState"],
     "methods": ["Job", "fit"],
+    "methods.dry_run": ["estimate_memory"],
+    "training.memory_estimate": ["MemoryEstimate"],
     "methods.label_words": ["search_label_words"],
     "methods.patterns": ["search_patterns"],
     "experiments.running": ["run_experiment"],
@@ -59,6 +61,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from flagprompt.experiments.running import run_experiment as run_experiment
     from flagprompt.methods import Job as Job, fit as fit
     from flagprompt.methods.auto.untrained import from_labels as from_labels
+    from flagprompt.methods.dry_run import estimate_memory as estimate_memory
     from flagprompt.methods.label_words import search_label_words as search_label_words
     from flagprompt.methods.patterns import search_patterns as search_patterns
     from flagprompt.models import ClozeModel as ClozeModel, HeadModel as HeadModel
@@ -96,6 +99,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         Trainer as Trainer,
         TrainingState as TrainingState,
     )
+    from flagprompt.training.memory_estimate import MemoryEstimate as MemoryEstimate
 else:
 
     def __getattr__(name: str) -> Any:

@@ -10,6 +10,8 @@ class Reference:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         loader = getattr(transformers, auto_class)
         self.network = loader.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
+        if getattr(self.network.config, "attn_logit_softcapping", None):
+            self.network.set_attn_implementation("eager")  # no other applies the cap
         self.auto_class = auto_class
 
     def split(self, left, answer, right):
@@ -29,7 +31,7 @@ class Reference:
         if "Masked" in self.auto_class:
             encoded["input_ids"][0, start:end] = self.tokenizer.mask_token_id
             return self.network(**encoded).logits[0].log_softmax(-1)[range(start, end), ids[start:end]], 0.0
-        if "Causal" in self.auto_class:
+        if "Seq2Seq" not in self.auto_class:
             each = self.network(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
             return each[start - 1 : end - 1], float(each[end - 1 :].sum()) if right.strip(".") else 0.0
         is_bart = self.tokenizer.mask_token is not None

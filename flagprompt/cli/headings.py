@@ -17,6 +17,7 @@ from flagprompt.options import (
 LAUNCHER_OPTIONS = frozenset({"model_parallel_size", "deepspeed_config", "rank_timeout"})
 
 MAIN, DATA, OUTPUT = "Main options", "Rows and files", "Output"
+DRY_RUN = "Estimating the memory"
 _TRAINING, _METHODS = "Training weights (all methods but auto and zero-shot)", "The methods pet, ipet and adapet"
 # In the order in which they are shown. An option is listed under the last heading that has it.
 _HEADINGS = {
@@ -35,6 +36,7 @@ _HEADINGS = {
     },
     "Batch size and hardware": {"precision", "device", "batch_size", "micro_batch_size", "checkpoint_activations"},
     "Under a launcher, such as deepspeed or torchrun": LAUNCHER_OPTIONS,
+    DRY_RUN: frozenset[str](),
 }
 
 

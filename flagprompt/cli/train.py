@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from flagprompt.cli.dry_run import DryRun
 from flagprompt.cli.flags import ModelName, TaskName, UnlabeledFiles, check_timeout, refuse
 from flagprompt.cli.headings import DATA
 from flagprompt.cli.printing import print_training
@@ -27,7 +28,9 @@ def train(
             help="Rows, some or all with a label. Repeat it for several files. Only ipet can do without.",
         ),
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder to write.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder to write. Only --dry-run can do without.")
+    ] = None,
     task_name: TaskName = None,
     dev: Annotated[
         list[Path] | None,
@@ -51,12 +54,15 @@ def train(
     prompt: PromptOptions,
     settings: MethodOptions,
     options: TrainingOptions,
+    dry: DryRun,
 ) -> None:
     """Train a classifier, and save it as a run folder.
 
     Only --train and --out are needed: the text and label columns are detected, and the method auto picks its models.
     """
-    check_timeout(options)
+    dry.check(out)
+    if not dry.dry_run:
+        check_timeout(options)
     rows: Sequence[Example] = []
     if train_files:
         own = options_for(train_files, files, dev, unlabeled)
@@ -81,18 +87,12 @@ def train(
     dev_rows = None if dev is None else task.read(dev, options_for(dev, files, train_files, unlabeled), strict=True)
     unlabeled_rows = read_unlabeled(task, unlabeled, files, train_files, dev)
 
+    arguments: dict[str, Any] = {"method": method, "model": model, "dev": dev_rows, "unlabeled": unlabeled_rows}
+    arguments |= {"prompt": prompt, "auto": auto, "settings": settings, "options": replace(options, save_dir=out)}
+    if dry.dry_run:
+        dry.print_estimate(task, sample or rows, arguments)
+        return
+
     from flagprompt.methods import fit
 
-    predictor = fit(
-        task,
-        sample or rows,
-        method=method,
-        model=model,
-        dev=dev_rows,
-        unlabeled=unlabeled_rows,
-        prompt=prompt,
-        auto=auto,
-        settings=settings,
-        options=replace(options, save_dir=out),
-    )
-    print_training(predictor.training or {"dev": None})
+    print_training(fit(task, sample or rows, **arguments).training or {"dev": None})

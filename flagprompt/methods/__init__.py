@@ -69,6 +69,33 @@ def fit(
         >>> predictor.training["kept_step"], predictor.predict(["The parcel never came."])[0].label in task.labels
         (2, True)
     """
+    job = new_job(task, train, model, dev, unlabeled, report_on, prompt, auto, settings, options, keywords)
+    options = job.options
+    may_train = not isinstance(method, str) or traits_of(method).trains_weights
+    taking_part = joining() if may_train and options.save_dir is not None else alone_unless_asked(options)
+    with taking_part, keeping_random_state():
+        if isinstance(method, str):
+            check_job(job, method)
+            job = job if may_train else replace(job, options=TrainingOptions.of(options))
+            method = import_module(f"{__name__}.{traits_of(method).module}").fit
+        wait_for_last_save(options)
+        return method(job)
+
+
+def new_job(
+    task: Task | str | Path,
+    train: Any,
+    model: str | Path | None,
+    dev: Any,
+    unlabeled: Any,
+    report_on: Any,
+    prompt: PromptOptions | None,
+    auto: AutoOptions | None,
+    settings: MethodOptions | None,
+    options: TrainingOptions | None,
+    keywords: FitKeywords,
+) -> Job:
+    """The job that these arguments of `fit` describe."""
     for name in keywords.keys() - FitKeywords.__annotations__.keys():
         raise unknown("option", name, sorted(FitKeywords.__annotations__))
     task, options = load_task(task), TrainingOptions.given(options, keywords)
@@ -78,19 +105,10 @@ def fit(
         MethodOptions.given(settings, keywords),
     )
     dev, unlabeled = None if dev is None else task.examples(dev), task.examples(unlabeled, with_labels=False)
-    job = Job(task, model, task.examples(train), dev, unlabeled, *groups, options, task.examples(report_on))
-    may_train = not isinstance(method, str) or traits_of(method).trains_weights
-    taking_part = joining() if may_train and options.save_dir is not None else alone_unless_asked(options)
-    with taking_part, keeping_random_state():
-        if isinstance(method, str):
-            _check(job, method)
-            job = job if may_train else replace(job, options=TrainingOptions.of(options))
-            method = import_module(f"{__name__}.{traits_of(method).module}").fit
-        wait_for_last_save(options)
-        return method(job)
+    return Job(task, model, task.examples(train), dev, unlabeled, *groups, options, task.examples(report_on))
 
 
-def _check(job: Job, method: str) -> None:
+def check_job(job: Job, method: str) -> None:
     check_options(method, job.task, job.changed_options())
     check_folder_options(job.options)
     check_data_options(job.options, job.task, job.dev is not None)

@@ -95,15 +95,16 @@ class ClozeModel(Model):
         return network
 
     def shape(self, batch: Batch, record: Record) -> Shape:
-        shared = self._prefix_length(batch)
+        shared = self._prefix_length(batch, [record])
         shape = self.family.shape(_as_laid_out(record, batch, shared))
         # Each row holds a copy of the prefix's keys and values, for one layer at a time.
         return shape._replace(length=shape.length + shared // 8) if shared else shape
 
-    def _prefix_length(self, batch: Batch) -> int:
+    def _prefix_length(self, batch: Batch, records: Sequence[Record]) -> int:
         """How many of each record's first tokens will come from the prefix cache."""
         is_worth_it = batch.shared >= _SHORTEST_PREFIX and not (torch.is_grad_enabled() or self.training)
-        return batch.shared if is_worth_it and self.family.can_share_prefix else 0
+        is_shared = is_worth_it and self.family.can_share_prefix and all(map(self.family.can_follow_prefix, records))
+        return batch.shared if is_shared else 0
 
     def forward(self, batch: Batch, states: bool = False, logits_at: Sequence[tuple[int, int]] = ()) -> ClozeOutput:
         """Score every answer of every record.
@@ -124,7 +125,7 @@ class ClozeModel(Model):
             if rescored is not None:
                 return ClozeOutput.of(batch, rescored.to(self.hardware.device))
 
-        shared = 0 if logits_at else self._prefix_length(batch)
+        shared = 0 if logits_at else self._prefix_length(batch, batch.records)
         lay_out = self.family.lay_out if torch.is_grad_enabled() else self.family.lay_out_to_score
         layout = lay_out(batch.of(_as_laid_out(record, batch, shared) for record in batch.records), self.tokenizer)
         layout.prefix = batch.records[0].before[:shared]

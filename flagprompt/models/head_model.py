@@ -60,7 +60,8 @@ class HeadModel(Model):
             check_files(source.folder)
             family = find_family(source.folder)
             if not family.has_classifier:
-                raise FlagpromptError(f"{family.name} models take no classification head; use the method finetune")
+                kind = family.config.model_type
+                raise FlagpromptError(f"{kind} models take no classification head; use the method finetune")
             vocabulary = family.vocabulary(source.folder)
             form = family.plain_form(vocabulary)
         model = cls(source, family, TokenizerAdapter(vocabulary, form))
@@ -70,7 +71,7 @@ class HeadModel(Model):
         family.config.label2id = {name: index for index, name in enumerate(names)}
         if form.left_to_right:
             # Such a head reads the last token that is not padding.
-            family.config.pad_token_id = model.tokenizer.get_command("PAD").id
+            family.text_config.pad_token_id = model.tokenizer.get_command("PAD").id
         return model
 
     def _load(self) -> nn.Module:
@@ -81,6 +82,7 @@ class HeadModel(Model):
                 name for name in missing if name.startswith(f"{network.base_model_prefix}.") and "pooler" not in name
             ]
         check_none_missing(missing)
+        self.family.prepare(network)
         self._fit_embeddings(network)
         return network
 

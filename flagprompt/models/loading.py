@@ -16,6 +16,8 @@ from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
 from flagprompt.models.quantization import is_saved_in_nf4
+from flagprompt.models.weightless import weightless_network
+from flagprompt.utils.dry_run import is_dry_run
 from flagprompt.utils.hub import weight_files
 
 
@@ -45,7 +47,7 @@ def check_files(folder: Path) -> None:
     if (folder / "adapter_config.json").is_file():  # transformers would hand it to peft, which imports what it names
         raise FlagpromptError("the folder holds a peft adapter; merge that into its model, as `export --merge` does")
     for file in weight_files(folder) or [folder / "model.safetensors"]:
-        if not file.is_file():
+        if not (file.is_file() or is_dry_run()):
             raise FlagpromptError(f"its weights are missing: there is no {file.name}")
 
 
@@ -65,6 +67,9 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
     # A config may name a repository of kernels here, which would be fetched and run.
     config._attn_implementation = config._experts_implementation = None
     config.return_dict = True
+    if is_dry_run():
+        with quietly():
+            return weightless_network(network_class, config), []
     # transformers would put nf4 weights on the first GPU.
     where = {"device_map": {"": "cpu"}} if is_saved_in_nf4(config) else {}
 

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from flagprompt.errors import FlagpromptError, first_line, located
+from flagprompt.utils.dry_run import is_dry_run
 from flagprompt.utils.encoder_config import MODULES_FILE, list_modules, network_folder
 
 # In order of preference: the single file, then the index of its shards.
@@ -69,6 +70,7 @@ def fetch(name: str | Path, revision: str | None = None, weights: bool = True, m
         if revision is not None:
             raise FlagpromptError(f"it is a folder, which has no revision {revision}")
         return Source(name, None, path.resolve())
+    weights = weights and not is_dry_run()
     if folder is None or not _is_complete(network_folder(folder), weights):
         folder = _download(name, revision, weights, "it is not a folder, is not in the cache, and")
     elif modules and not _has_modules(folder):

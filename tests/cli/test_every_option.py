@@ -149,6 +149,9 @@ TRIALS = {
     "--patterns": Trial(against="--generator ~ --patterns ~", given="--generator t5"),
     "--generator": Trial("other-t5", against="--generator t5", needs="--patterns"),
     "--dry-run": Trial(),
+    "train --dry-run": Trial(refusal="dry run"),
+    "--ranks": Trial("2", needs="--dry-run --device-memory 8", refusal="dry.run"),
+    "--device-memory": Trial("1", against="--device-memory 8", needs="--dry-run", refusal="dry.run"),
     "--shard": Trial("2/2"),
     "--keep-weights": Trial(shows_in="files"),
     # Methods
