@@ -47,7 +47,7 @@ CASES = {
     "lora": Case("lora.run", "LoRA's memory, accuracy and speed, in bf16 and in nf4", "data only"),
     "gpu": Case("gpu.run", "Scoring and training on a GPU against plain transformers", "data only"),
     "ranks": Case("ranks.run", "Memory, speed and start-up on two CPU ranks", "only"),
-    "rank-memory": Case("ranks.memory_formulas", "Bytes a parameter under ZeRO and tensor parallelism", "only"),
+    "rank-memory": Case("ranks.memory_estimates", "The dry run against the peaks of ranks", "only"),
 }
 OPTIONS: dict[str, dict[str, Any]] = {
     "data": {
