@@ -1,0 +1,1 @@
+"""Runs on the Hugging Face hub: uploading one with its model card, and finding one by its name."""
