@@ -75,7 +75,7 @@ def _speed(context: Context, name: str, folder: Path, texts: list[str]) -> None:
             "the plain handler": (plain.process, few, lambda rows: _send_each(plain, rows)),
         }
         rounds = [{way: _cost_a_row(*how) for way, how in ways.items()} for _ in range(context.size(ROUNDS, 2))][1:]
-        extra = asyncio.run(_extra_waits(server, predictor.predict, few))
+        extra, extra_cpu = asyncio.run(_extra_waits(server, predictor.predict, few))
 
     def speed(way: str, against: str, clock: int = 0) -> float:
         return median(each[against][clock] / max(each[way][clock], 1e-9) for each in rounds)
@@ -90,22 +90,31 @@ def _speed(context: Context, name: str, folder: Path, texts: list[str]) -> None:
         context.compare(f"{title}: calls of {CLIENTS} rows against the plain handler", possible)
         gain = speed("serve", "the plain handler", clock)
         context.compare(f"{title}: serve against the plain handler", gain, least=2 if possible >= 2 else None)
-    context.compare(f"{name}: one client's median wait beyond a call's", 1000 * median(extra), "{:.1f} ms", most=5)
+    context.compare(f"{name}: one client's median wait beyond a call's", 1000 * extra, "{:.1f} ms", most=5)
+    context.compare(f"{name}: one client's mean CPU time beyond a call's", 1000 * extra_cpu, "{:.1f} ms", most=5)
 
 
 def _cost_a_row(process: psutil.Process, rows: list[str], work: Callable[[list[str]], object]) -> tuple[float, float]:
     """Seconds, and the CPU seconds of the process that scores."""
-    before = sum(process.cpu_times()[:2])
-    return seconds(work, rows) / len(rows), (sum(process.cpu_times()[:2]) - before) / len(rows)
+    before = _cpu_seconds(process)
+    return seconds(work, rows) / len(rows), (_cpu_seconds(process) - before) / len(rows)
 
 
-async def _extra_waits(server: Server, predict: Callable[[list[str]], object], texts: list[str]) -> list[float]:
-    client, waits = await Client.to(server), []
+async def _extra_waits(server: Server, predict: Callable[[list[str]], object], texts: list[str]) -> tuple[float, float]:
+    """By how many seconds a lone request outlasts a call, and how many more CPU seconds the server spends on it."""
+    client, waits, cpu = await Client.to(server), [], -_cpu_seconds(server.process)
     for text in texts:
-        in_process, start = seconds(predict, [text]), time.perf_counter()
+        cpu += time.process_time()
+        in_process = seconds(predict, [text])
+        cpu -= time.process_time()
+        start = time.perf_counter()
         await client.predict([text])
         waits.append(time.perf_counter() - start - in_process)
-    return waits
+    return median(waits), (cpu + _cpu_seconds(server.process)) / len(texts)
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
 
 
 def _endurance(context: Context) -> None:
@@ -134,7 +143,7 @@ def _endurance(context: Context) -> None:
         for _ in range(10):
             asyncio.run(_shared_out(server, ask, range(context.size(10_000, 40))))
             megabytes.append(server.process.memory_info().rss / 2**20)
-        cpu = sum(server.process.cpu_times()[:2])
+        cpu = _cpu_seconds(server.process)
     title = f"{outcomes.total():,} requests, {outcomes['refused']:,} of them bad"
     context.compare(f"{title}: wrong answers, over {len(texts)} texts", outcomes["wrong"], "{}", most=0)
     context.report("the server's memory after each tenth, MB", " ".join(f"{each:.0f}" for each in megabytes))

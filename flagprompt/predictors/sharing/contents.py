@@ -16,7 +16,7 @@ REQUIREMENTS = "requirements-flagprompt.txt"
 # A path that says where things lie on this machine, with its last part.
 _LOCAL_PATH = re.compile(r"(?:[/\\]|~[\w.-]*[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]).*?([^/\\]*)[/\\]*", re.DOTALL)
 # Under these keys a manifest has text that predictions depend on. A label may well look like a path.
-_VERBATIM = {"pvp", "pattern", "encoder", "targets", "text_column", "label_column"}
+_VERBATIM = {"pvp", "pattern", "encoder", "targets", "label", "predicted", "text_column", "label_column"}
 
 
 def own_files(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
@@ -70,12 +70,15 @@ def holdings(folder: Path, manifest: Manifest) -> list[str]:
     lengths = {name: _lengths(folder / name) for name in manifest.files if name.endswith(".safetensors")}
     heads = [tensors for name, tensors in lengths.items() if name.startswith("head-")]
     centres = max((count for head in heads for key, count in head.items() if key.endswith("/centres")), default=0)
+    places = any(key.endswith("/origins") for head in heads for key in head)
+    places |= bool((manifest.training or {}).get("mislabelled"))
     hashes = lengths.get(manifest.trained_rows or "", {}).get("digests", 0)
     models = sum(model.folder is not None for model in manifest.models)
     held = {
         f"the full text and label of {counted(len(shown), 'row')}, as demonstrations": shown,
         f"embeddings or hidden states of up to {counted(centres, 'row')} or parts of rows, from which much of "
         "their text can be recovered, and a head that gives their labels": centres,
+        "the file names, line numbers and labels of training rows": places,
         "a head that was fitted to the rows": heads and not centres and hashes,
         f"the weights of {counted(models, 'model')}; a model that was trained on rows can memorise them": models,
         f"hashes of {counted(hashes, 'row')}, which let anyone check whether a given text was among them": hashes,
