@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import permutations
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from fastapi import FastAPI
 from benchmarks import ROOT
 from benchmarks.context import ROBERTA, Context
 from benchmarks.measuring import command, seconds, silence_logs
-from flagprompt import PromptOptions, ScoringOptions, fit, load_run, push_to_hub, read_labelled, zero_shot
+from flagprompt import PVP, PromptOptions, ScoringOptions, Task, fit, load_run, push_to_hub, read_labelled, zero_shot
 from flagprompt.predictors.sharing.download import locate_run
 
 CLIENTS, ROUNDS = 16, 4
@@ -35,12 +36,12 @@ def run(context: Context) -> None:
 
 
 def _auto_fast(context: Context) -> None:
-    _speed(context, "auto --fast", _auto_run(context), _texts(context, "cr", 496))
+    _speed(context, "auto --fast", _auto_run(context), _texts(context, 496))
 
 
 def _roberta(context: Context) -> None:
     zero_shot("sst2", context.model(ROBERTA), PromptOptions(pattern=0)).save(folder := context.scratch / "roberta")
-    _speed(context, "roberta-base", folder, _texts(context, "cr", 256))
+    _speed(context, "roberta-base", folder, _texts(context, 256))
 
 
 def _auto_run(context: Context) -> Path:
@@ -49,8 +50,8 @@ def _auto_run(context: Context) -> Path:
     return folder
 
 
-def _texts(context: Context, name: str, count: int) -> list[str]:
-    _, rows = read_labelled(context.data / f"fewshot/{name}/test.csv")
+def _texts(context: Context, count: int) -> list[str]:
+    _, rows = read_labelled(context.data / "fewshot/cr/test.csv")
     return [row.fields["text"] for row in rows[: context.size(count, CLIENTS)]]
 
 
@@ -120,10 +121,13 @@ def _cpu_seconds(process: psutil.Process) -> float:
 def _endurance(context: Context) -> None:
     """A tenth of the requests are bad. No two texts have like answers, so one that went astray can't pass."""
     (model := context.scratch / "tiny").mkdir()
-    runpy.run_path(str(ROOT / "tests/tiny.py"))["build"]("roberta", model)
-    predictor = zero_shot("agnews", model, PromptOptions(pattern=0), ScoringOptions(precision="fp32"))
+    tiny = runpy.run_path(str(ROOT / "tests/tiny.py"))
+    tiny["build"]("bert", model)
+    words = {word: word for word in ("good", "bad", "okay", "great")}
+    task = Task(name="words", fields=("text",), labels=tuple(words), pvps=(PVP("{text} {mask}", words),))
+    predictor = zero_shot(task, model, options=ScoringOptions(precision="fp32"))
     predictor.save(folder := context.scratch / "tiny-run")
-    texts = [" ".join(text.split()[:4]) for text in _texts(context, "agnews", 500)]
+    texts = [" ".join(pair) for pair in permutations(tiny["WORDS"], 2)]
     shares = np.array([list(each.probabilities.values()) for each in predictor.predict(texts)])
     is_distinct = (np.abs(shares[:, None] - shares).max(axis=2) < 1e-3).sum(axis=1) == 1
     expected = {text: row.tolist() for text, row, is_kept in zip(texts, shares, is_distinct, strict=True) if is_kept}
@@ -152,7 +156,7 @@ def _endurance(context: Context) -> None:
 
 
 def _pushed(context: Context) -> None:
-    folder, texts = _auto_run(context), _texts(context, "cr", 100)
+    folder, texts = _auto_run(context), _texts(context, 100)
     with runpy.run_path(str(ROOT / "tests/local_hub.py"))["local_hub"](context.scratch / "home"):
         push_to_hub(folder, "acme/reviews")
         fetched = locate_run("acme/reviews")  # its frozen models are not on the stand-in, so it is opened outside
@@ -245,4 +249,4 @@ def _plain_handler(port: int, folder: Path) -> None:
             {"label": each.label, "probabilities": each.probabilities} for each in predictor.predict(body["inputs"])
         ]
 
-    uvicorn.run(app, host="127.0.0.1", port=port, log_level="error")
+    uvicorn.run(app, host="127.0.0.1", port=port, http="h11", log_level="error")

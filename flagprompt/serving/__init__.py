@@ -101,5 +101,5 @@ def serve(
             app.add_middleware(TrustedHostMiddleware, allowed_hosts=[own, host, "localhost"])
         listener.listen()
         log.info("serving on http://%s:%d, with its OpenAPI page at /docs", own, listener.getsockname()[1])
-        # There is no access log, since a client may put its text in the address.
-        uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none")).run([listener])
+        # There is no access log, since a client may put its text in the address. Only h11 limits a header's size.
+        uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, http="h11", ws="none")).run([listener])

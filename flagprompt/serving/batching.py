@@ -17,7 +17,7 @@ _MOST_ROWS = 256
 # Clients that were answered together send again together, but not in the same instant. If the first of them were
 # scored alone, every other batch would have one row. So a batch waits for as many requests as were last in hand,
 # for at most this share of the last batch's time, within these bounds. A lone client never waits.
-_WAIT_SHARE, _LEAST_WAIT, _MOST_WAIT = 0.1, 0.002, 0.02
+_WAIT_SHARE, _LEAST_WAIT, _MOST_WAIT = 0.25, 0.005, 0.05
 
 
 class _Request(NamedTuple):
