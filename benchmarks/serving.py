@@ -147,12 +147,12 @@ def _endurance(context: Context) -> None:
         for _ in range(10):
             asyncio.run(_shared_out(server, ask, range(context.size(10_000, 40))))
             megabytes.append(server.process.memory_info().rss / 2**20)
+            context.report(f"after {outcomes.total():,} requests", f"{megabytes[-1]:.1f} MB, {outcomes['wrong']} wrong")
         cpu = _cpu_seconds(server.process)
     title = f"{outcomes.total():,} requests, {outcomes['refused']:,} of them bad"
     context.compare(f"{title}: wrong answers, over {len(texts)} texts", outcomes["wrong"], "{}", most=0)
-    context.report("the server's memory after each tenth, MB", " ".join(f"{each:.0f}" for each in megabytes))
-    context.compare("its growth after the first fifth", max(megabytes[1:]) - megabytes[1], "{:.1f} MB", most=10)
-    context.report("its CPU time a request", f"{1000 * cpu / outcomes.total():.2f} ms")
+    context.compare("growth of memory after a fifth of them", max(megabytes[1:]) - megabytes[1], "{:.1f} MB", most=10)
+    context.report("the server's CPU time a request", f"{1000 * cpu / outcomes.total():.2f} ms")
 
 
 def _pushed(context: Context) -> None:
