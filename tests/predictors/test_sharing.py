@@ -124,6 +124,7 @@ def test_a_predictor_that_was_trained_in_memory_outlives_its_push(tiny):
     assert load_run(REPO, EXACT).predict(TEXTS) == predictor.predict(TEXTS)
 
 
+@pytest.mark.slow
 def test_an_export(hub, hub_model, tmp_path_factory):
     export_onnx(zero_shot(sentiment(), hub_model, UNCALIBRATED), "exported")
     push_to_hub("exported", REPO)
