@@ -15,6 +15,8 @@ nav:
       - training.md
       - experiments.md
       - distributed.md
+      - sharing.md
+      - serving.md
   - Look-up:
       - files.md
       - output.md

@@ -44,6 +44,7 @@ CASES = {
     "overhead": Case("overhead.run", "Many answers, demonstrations, one text, start-up and tokenizing", "data only"),
     "reading": Case("reading.run", "Reading a large file in each format, against a plain loop", "data only"),
     "scaling": Case("scaling.run", "Time and memory on an input and on one ten times its size", "data only"),
+    "serving": Case("serving.run", "The server under load, and a run that is pushed and loaded again", "data only"),
     "gpu": Case("gpu.run", "Scoring and training on a GPU against plain transformers", "data"),
     "ranks": Case("ranks.run", "Memory, speed and start-up on two CPU ranks", "only"),
     "rank-memory": Case("ranks.memory_formulas", "Bytes a parameter under ZeRO and tensor parallelism", "only"),

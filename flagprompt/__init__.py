@@ -39,6 +39,7 @@ _PUBLIC_NAMES = {
     "predictors.onnx.export": ["export_onnx"],
     "predictors.runs.load": ["load_run"],
     "predictors.runs.save": ["save_run"],
+    "predictors.sharing.upload": ["push_to_hub"],
     "predictors.suggesting": ["rows_to_label"],
     "predictors.zero_shot": ["zero_shot"],
     "training": ["Callback", "LabelLoss", "Objective", "Trainer", "TrainingState"],
@@ -48,6 +49,7 @@ _PUBLIC_NAMES = {
     "experiments.running": ["run_experiment"],
     "methods.auto.untrained": ["from_labels"],
     "classifier": ["ClozeClassifier"],
+    "serving": ["create_app", "serve"],
 }
 _HOME = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
 
@@ -76,8 +78,10 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from flagprompt.predictors.onnx.export import export_onnx as export_onnx
     from flagprompt.predictors.runs.load import load_run as load_run
     from flagprompt.predictors.runs.save import save_run as save_run
+    from flagprompt.predictors.sharing.upload import push_to_hub as push_to_hub
     from flagprompt.predictors.suggesting import rows_to_label as rows_to_label
     from flagprompt.predictors.zero_shot import zero_shot as zero_shot
+    from flagprompt.serving import create_app as create_app, serve as serve
     from flagprompt.tasks import (
         PVP as PVP,
         Choice as Choice,

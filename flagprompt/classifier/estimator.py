@@ -25,6 +25,7 @@ from flagprompt.options import (
     TrainingOptions,
 )
 from flagprompt.predictors.base import Array, Predictor
+from flagprompt.predictors.sharing.upload import Pushable
 from flagprompt.tasks import Example, Prediction, Task, load_task, sample_shots
 from flagprompt.tasks.data.infer_task import task_for_labels
 
@@ -32,7 +33,7 @@ Group = TypeVar("Group", bound=Options)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
+class ClozeClassifier(Pushable, ClassifierMixin, BaseEstimator, EstimatorParameters):
     """A scikit-learn text classifier that learns from a few rows, or from the labels' names alone.
 
     Beside the parameters below, it takes every option of `flagprompt train` and `predict`, with underscores.
@@ -201,7 +202,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
         """Open any run that has a fixed set of labels.
 
         Args:
-            folder: A run folder, or an export.
+            folder: A run folder, an export, or a run's OWNER/NAME on the hub.
             **parameters: How to run it, such as its `device`.
 
         Returns:

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 import typer
 
 from flagprompt import __version__
-from flagprompt.cli import evaluate, experiment, export, predict, search, show, tasks, train
+from flagprompt.cli import evaluate, experiment, export, predict, push, search, serve, show, tasks, train
 from flagprompt.cli.flags import StrictCommand, with_option_groups
 from flagprompt.errors import FlagpromptError
 from flagprompt.utils.launch import current_launch, is_main_rank, joining
@@ -23,7 +23,7 @@ app = typer.Typer(
     context_settings={"max_content_width": 120},
 )
 _COMMANDS = (train.train, predict.predict, evaluate.evaluate, predict.suggest, show.show, export.export, tasks.tasks)
-for command in (*_COMMANDS, experiment.experiment, search.search):
+for command in (*_COMMANDS, experiment.experiment, search.search, push.push, serve.serve):
     app.command(cls=StrictCommand)(with_option_groups(command))
 
 

@@ -11,7 +11,7 @@ from flagprompt.utils.reporting import log
 
 def export(
     *,
-    run: Annotated[Path, typer.Option(metavar="DIR", help="An auto or single-token run.")],
+    run: Annotated[str, typer.Option("--run", metavar="RUN", help="An auto or single-token run.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     overwrite: Overwrite = False,
 ) -> None:

@@ -41,7 +41,10 @@ UnlabeledFiles = Annotated[
         "--unlabeled", metavar="FILE", help="Rows with no labels. Repeat it for several files.", rich_help_panel=DATA
     ),
 ]
-RunFolder = Annotated[Path | None, typer.Option("--run", metavar="DIR", help="A run folder from `flagprompt train`.")]
+# It stays text, since a Path would drop the ./ that marks a folder.
+_RUN = typer.Option("--run", metavar="RUN", help="A run's folder, or its OWNER/NAME on the hub.")
+Run = Annotated[str, _RUN]
+RunFolder = Annotated[str | None, _RUN]
 LabelNames = Annotated[
     str | None, typer.Option("--labels", metavar="A,B,C", help="Sort rows into these labels, with no examples.")
 ]

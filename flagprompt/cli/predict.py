@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import DataFile, Overwrite, refuse
+from flagprompt.cli.flags import DataFile, Overwrite, Run, refuse
 from flagprompt.cli.headings import OUTPUT
 from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
@@ -82,7 +82,7 @@ def _counting(results: Iterable[PredictedRow], doubts: Counter[str | None]) -> I
 def suggest(
     *,
     data: DataFile,
-    run: Annotated[Path, typer.Option(metavar="DIR", help="A run folder from `flagprompt train`.")],
+    run: Run,
     count: Annotated[int, typer.Option(min=1, help="How many rows to list.")] = 20,
     sample: Annotated[int, typer.Option(min=1, help="How many unlabeled rows to look through.")] = 2000,
     seed: Annotated[int, typer.Option(help="Seed of that sample.")] = 0,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -56,7 +57,7 @@ def check_descriptions(task: Task, task_options: TaskOptions) -> None:
         refuse(task_options.changed().keys() & {"describe"}, f"the task {task.name} has label words of its own")
 
 
-def _check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) -> None:
+def check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) -> None:
     from flagprompt.predictors.stacked import StackedPredictor
 
     if task.is_regression:
@@ -105,18 +106,24 @@ class Request:
     prompt: PromptOptions = PromptOptions()  # noqa: RUF009
     options: ScoringOptions
 
+    @cached_property
+    def _run_folder(self) -> Path | None:
+        from flagprompt.predictors.sharing.download import locate_run
+
+        return None if self.run is None else locate_run(self.run)
+
     def output(self, path: Path | None, overwrite: bool) -> Output | None:
         """The file to write, if any, after checking that it is none of the files that the command reads."""
         if path is None:
             refuse(["overwrite"] * overwrite, "no file is being written")
             return None
         models = [self.model, *self.auto.embedding_model]
-        if self.run is not None:
+        if self._run_folder is not None:
             from flagprompt.predictors.runs.manifest import read_manifest
 
-            models += [stored.name for stored in read_manifest(self.run).models if stored.adapter]
+            models += [stored.name for stored in read_manifest(self._run_folder).models if stored.adapter]
         config = self.options.deepspeed_config
-        files = [self.data, self.run, self.task_name, config if isinstance(config, Path) else None]
+        files = [self.data, self._run_folder, self.task_name, config if isinstance(config, Path) else None]
         return Output(path, overwrite, [*files, *(self.unlabeled or []), *models])
 
     def open(
@@ -130,9 +137,9 @@ class Request:
         check_timeout(self.options)
         if self.labels is not None and (self.run or self.task_name):
             raise FlagpromptError("--labels takes the place of a run or a task; give only one of them")
-        if self.run is not None:
-            predictor = self._load_run(self.run)
-            _check_doubt(doubt, predictor.task, predictor)
+        if self._run_folder is not None:
+            predictor = self._load_run(self._run_folder)
+            check_doubt(doubt, predictor.task, predictor)
             predictor.doubt = doubt
             rows = read(FileRows.open(predictor.task, self.data, files, with_labels))
             return rows, self._recalibrated(predictor)
@@ -144,7 +151,7 @@ class Request:
             file = FileRows.open(task, self.data, files, with_labels)
         else:
             raise FlagpromptError("give --run for a trained run, or --labels or --task to score with no training")
-        _check_doubt(doubt, task)
+        check_doubt(doubt, task)
         rows = read(file)
         predictor = self._untrained(task, rows, self._read_unlabeled(task))
         predictor.doubt = doubt

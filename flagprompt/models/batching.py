@@ -20,9 +20,12 @@ class TokenBudget:
     examples: int | None = None
 
     @classmethod
-    def for_hardware(cls, hardware: Hardware, examples: int | None = None) -> Self:
+    def for_hardware(cls, hardware: Hardware, examples: int | None = None, rows: int | None = None) -> Self:
+        """`rows` is how many there are to score, if that is known."""
         if hardware.device.type != "cpu":
             return cls(16384, 4096, examples)
+        if rows is not None and rows <= 32:  # so few fill no batch, and differ too much in length to share one
+            return cls(2048, 48, examples)
         # A CPU is at full speed by 2,048 tokens. In bf16 a token costs less, and a pass's overhead doesn't.
         return cls(2048, 96 if hardware.precision == "fp32" else 160, examples)
 

@@ -19,6 +19,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
 from flagprompt.predictors.notices import length_limit, warn_of_cuts, warn_of_unread
+from flagprompt.predictors.sharing.upload import Pushable
 from flagprompt.predictors.temperature import Temperature
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
@@ -53,7 +54,7 @@ class Evaluation:
 
 
 @dataclass(kw_only=True)
-class Predictor(ABC):
+class Predictor(Pushable, ABC):
     """A classifier that is ready to use. `fit`, `load_run`, `zero_shot` and `from_labels` each return one.
 
     A row's prediction depends only on the predictor and that row.

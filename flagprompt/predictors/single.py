@@ -32,7 +32,7 @@ class TorchScorer(Scorer):
                     return [ScorerOutput(*row) for row in read_states_on_ranks(self.model, records, options, advance)]
                 return [ScorerOutput(row, {}) for row in score_on_ranks(self.model, records, options, advance)]
             self.model.materialize(hardware)
-            budget = TokenBudget.for_hardware(hardware, options.batch_size)
+            budget = TokenBudget.for_hardware(hardware, options.batch_size, len(records))
             if states:
                 return [ScorerOutput(*row) for row in read_states(self.model, records, budget, advance)]
             return [ScorerOutput(row, {}) for row in score_labels(self.model, records, budget, advance)]

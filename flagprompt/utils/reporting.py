@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 30
+_is_silenced = ContextVar("is_silenced", default=False)
 
 
 class _DefaultHandler(logging.Handler):
@@ -29,13 +31,23 @@ class _DefaultHandler(logging.Handler):
 log = logging.getLogger("flagprompt")
 log.setLevel(logging.INFO)
 log.addHandler(_DefaultHandler())
-log.addFilter(lambda record: is_main_rank())
+log.addFilter(lambda record: is_main_rank() and not _is_silenced.get())
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Calls inside log nothing and show no progress. Other threads are not affected."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
 
 
 @contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Show the time left: in a bar on a terminal, else in a log line now and then. Yields what advances it."""
-    if not (sys.stderr.isatty() and is_main_rank()):
+    if _is_silenced.get() or not (sys.stderr.isatty() and is_main_rank()):
         yield _logging_progress(description, total - done)
         return
 

@@ -372,7 +372,8 @@ def test_an_option_is_honoured_or_refused(way, flag):
 
 
 @pytest.mark.usefixtures("project")
-@pytest.mark.parametrize("command", COMMANDS)
+# These two need a hub or a port. tests/predictors/test_sharing.py and tests/serving try each of their flags.
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name not in ("push", "serve")])
 def test_each_option_is_honoured_in_some_way_of_running_its_command(command):
     ways = sorted((way for way in WAYS if way.split()[0] == command), key=SLOW_WAYS.__contains__)
     idle = [flag for flag in FLAGS[command] if not any(verdict(way, flag) == "honoured" for way in ways)]

@@ -9,13 +9,13 @@ from flagprompt.utils.storage import Output
 
 _NAMES = ("requirements.txt", "requirements-flagprompt.txt")
 _HEADER = "# Written by flagprompt export, which replaces this file when it exports here again.\n"
-_EXTRAS = {"onnx", "plots"}
+_EXTRAS = {"onnx", "plots", "serve"}
 _ONLY_WITH_TORCH = {"accelerate", "deepspeed", "hjson", "onnxscript", "peft", "psutil", "torch"}
 _BROUGHT_BY_TORCH = {"jinja2"}  # for chat templates
 
 
 def runtime_requirements() -> str:
-    """A requirements file for `predict`, `evaluate` and `suggest`, at the versions that are installed."""
+    """A requirements file for `predict`, `evaluate`, `suggest` and `serve`, at the versions that are installed."""
     lines = []
     for declared in {*(requires("flagprompt") or []), *_BROUGHT_BY_TORCH}:
         name, extra = re.split(r"[^\w.-]", declared)[0], re.search(r"extra == .(\w+)", declared)

@@ -16,6 +16,7 @@ from flagprompt.predictors.languages import legacy_languages
 from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_legacy_pooling
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
+from flagprompt.predictors.sharing.download import locate_run
 from flagprompt.predictors.stacked import Head, StackedPredictor
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import PVP, Task
@@ -29,7 +30,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
     No code from the folder is run. An exported run opens and predicts without torch.
 
     Args:
-        folder: The run folder.
+        folder: The run folder, or as text, the run's OWNER/NAME on the hub.
         options: The device, precision and batch size to score with.
         max_length: The most tokens in an input, in place of the limit that the run was saved with. A longer row is cut.
 
@@ -46,7 +47,7 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
         >>> load_run("run").task.labels
         ('billing', 'delivery', 'bug', 'praise')
     """
-    folder, options = Path(folder), options or ScoringOptions()
+    folder, options = locate_run(folder), options or ScoringOptions()
     manifest = read_manifest(folder)
     task = manifest.task
     models = [_load_model(stored, folder, task, manifest.is_exported) for stored in manifest.models]
