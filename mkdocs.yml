@@ -16,6 +16,8 @@ nav:
       - large-models.md
       - experiments.md
       - distributed.md
+      - sharing.md
+      - serving.md
   - Look-up:
       - files.md
       - output.md

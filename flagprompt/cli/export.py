@@ -11,7 +11,7 @@ from flagprompt.utils.reporting import log
 
 def export(
     *,
-    run: Annotated[Path, typer.Option(metavar="DIR", help="An auto or single-token run, or one to --merge.")],
+    run: Annotated[str, typer.Option("--run", metavar="RUN", help="An auto or single-token run, or one to --merge.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     merge: Annotated[
         bool, typer.Option("--merge", help="Write a plain run, with LoRA or IA3 folded into its weights, and no ONNX.")
