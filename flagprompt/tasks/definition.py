@@ -17,6 +17,7 @@ from flagprompt.tasks.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind, 
 from flagprompt.tasks.label_sets import listed, split_labels
 from flagprompt.tasks.pattern import Field, check_field_name, parse_pattern
 from flagprompt.tasks.pvp import PVP, check_types
+from flagprompt.tasks.scales import evident_scale, label_numbers
 from flagprompt.utils import limits
 
 # What test files hold where the label is withheld, and MNLI where its annotators disagreed.
@@ -44,6 +45,7 @@ class TaskDefinition(
     pair: bool | None = None
     label: str = "label"
     labels: tuple[str | bool | int, ...] = ()
+    ordered: bool | None = None
     descriptions: dict[str, str] = {}
     allow_empty: bool = False
     range: tuple[float, float] | None = None
@@ -113,6 +115,8 @@ class TaskDefinition(
             raise FlagpromptError("labels must list at least two labels")
         if self.allow_empty and not self.is_multi_label:
             raise FlagpromptError('allow_empty is only for kind = "multi-label"')
+        if self.ordered is not None and not self.is_single_label:
+            raise FlagpromptError('ordered is only for kind = "single-label"')
         if (self.is_choice) != bool(self.choices or (self.reader and READERS[self.reader].gives_choices)):
             raise FlagpromptError('kind = "choice" goes together with choices, the columns that hold the answers')
         if self.choices and self.labels and len(self.choices) != len(self.labels):
@@ -130,6 +134,20 @@ class TaskDefinition(
     @property
     def is_pair(self) -> bool:
         return len(self.fields) == 2 if self.pair is None else self.pair
+
+    @cached_property
+    def label_values(self) -> tuple[float, ...] | None:
+        """Each label's place on a scale, in the order of `labels`, or None if the labels are not ordered.
+
+        The values needn't ascend or be evenly spaced. With `ordered = true` they are the labels' own numbers, or else
+        1, 2, 3 and so on. If the task doesn't say, labels are ordered only where they can be nothing else.
+        """
+        if not self.is_single_label or self.ordered is False:
+            return None
+        evident = evident_scale(self.labels, (column for way in self.ways_to_hold(self.label) for column in way))
+        if evident or not self.ordered:
+            return evident
+        return label_numbers(self.labels) or tuple(float(place + 1) for place in range(len(self.labels)))
 
     @property
     def metric_names(self) -> tuple[str, ...]:

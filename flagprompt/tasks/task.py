@@ -27,6 +27,7 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
         fields: The columns with text, as the patterns name them.
         labels: Strings, whole numbers or booleans. Predictions come back in this form.
         kind: `single-label`, `multi-label`, `regression` or `choice`.
+        ordered: Whether the labels are steps on a scale, such as 1 to 5 stars. `label_values` then has their numbers.
         pvps: The pattern-verbalizer pairs. A task with none gets patterns written from its labels' names.
 
     Raises:
