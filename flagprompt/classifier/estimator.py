@@ -25,6 +25,7 @@ from flagprompt.options import (
     TrainingOptions,
 )
 from flagprompt.predictors.base import Array, Predictor
+from flagprompt.predictors.explaining.explanation import Explanation
 from flagprompt.tasks import Example, Prediction, Task, load_task, sample_shots
 from flagprompt.tasks.data.infer_task import task_for_labels
 
@@ -62,13 +63,14 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
     descriptions: Mapping[Any, str] | None = None
     shots: int | None = None
 
-    def fit(self, X: Any, y: Any = None, *, unlabeled: Any = None, dev: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, unlabeled: Any = None, dev: Any = None) -> Self:
         """Learn from labelled rows.
 
         Args:
             X: Texts, pairs of texts, or a table whose columns are found as a file's are.
             y: Each row's label, or its labels as a list or as ones and zeros. None marks an unlabeled row.
                 Without `y`, the labels are a column of `X`.
+            sample_weight: How much each row counts. Only the ratios matter, and a row of weight 0 is left out.
             unlabeled: More rows, in the form of `X`.
             dev: Rows to measure the run on: a table with its labels, or a tuple of texts and labels.
 
@@ -76,6 +78,7 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
             The classifier.
         """
         from flagprompt.methods import fit
+        from flagprompt.methods.weights import with_weights
 
         files, options = self._options(FileOptions), self._options(TrainingOptions)
         given = None if self.task is None else load_task(self.task)
@@ -84,7 +87,8 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
             raise FlagpromptError("a task says whether it is a pair or multi-label; leave out pair and multi_label")
         task = _checked(given or data.infer_task(shape, descriptions)).described(descriptions)
         targets = data.targets(task)
-        rows, (dev_texts, dev_labels) = data.examples(task), dev if isinstance(dev, tuple) else (dev, None)
+        rows = with_weights(data.examples(task), sample_weight)
+        dev_texts, dev_labels = dev if isinstance(dev, tuple) else (dev, None)
         self.predictor_: Predictor = fit(
             task,
             rows if self.shots is None else sample_shots(task, rows, self.shots, options.seed),
@@ -158,9 +162,18 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
         Returns:
             A prediction for each row.
         """
-        check_is_fitted(self)
-        self.predictor_.doubt = self._options(DoubtOptions)
-        return self.predictor_.predict(self._examples(self.predictor_.task, X))
+        return self._predictor().predict(self._examples(self.predictor_.task, X))
+
+    def explain(self, X: Any) -> list[Explanation]:
+        """Say why each row gets its label.
+
+        Args:
+            X: Rows in any form that `fit` takes.
+
+        Returns:
+            For each row, the words that mattered most, the runner-up, what each model said, and the nearest rows.
+        """
+        return self._predictor().explain(self._examples(self.predictor_.task, X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Measure the accuracy. A label that `fit` never saw counts as a miss.
@@ -223,6 +236,11 @@ class ClozeClassifier(ClassifierMixin, BaseEstimator, EstimatorParameters):
         tags.input_tags.two_d_array = False
         tags.classifier_tags.multi_label = True
         return tags
+
+    def _predictor(self) -> Predictor:
+        check_is_fitted(self)
+        self.predictor_.doubt = self._options(DoubtOptions)
+        return self.predictor_
 
     def _options(self, group: type[Group]) -> Group:
         return group.picked(self.get_params())

@@ -13,7 +13,7 @@ from flagprompt.cli.flags import DataFile, Overwrite, refuse
 from flagprompt.cli.headings import OUTPUT
 from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
-from flagprompt.io.writing import write_separated
+from flagprompt.io.writing import TABLE_SUFFIXES, write_separated
 from flagprompt.options import DoubtOptions, FileOptions, ScoringOptions
 from flagprompt.tasks.benchmarks.submissions import SUFFIXES, Benchmark, submission_lines
 from flagprompt.tasks.data.predictions import (
@@ -38,6 +38,9 @@ def predict(
     request: Request,
     out: OutFile = None,
     overwrite: Overwrite = False,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add each label's probability to a table.", rich_help_panel=OUTPUT)
+    ] = False,
     submission: Annotated[
         Benchmark | None, typer.Option(help="Write that leaderboard's format.", rich_help_panel=OUTPUT)
     ] = None,
@@ -51,10 +54,24 @@ def predict(
         check_file_type(out)
     if submission and (doubt.abstain or (out and out.suffix.lower() != SUFFIXES[submission])):
         raise FlagpromptError(f"a {submission} submission is a {SUFFIXES[submission]} file, with a label for every row")
-    if not doubt.abstain and (submission or out is None or out.suffix.lower() in (".json", ".jsonl")):
+    is_table = not submission and out is not None and out.suffix.lower() in TABLE_SUFFIXES
+    if not is_table:
+        refuse(
+            ["probabilities"] * probabilities,
+            "only a table (--out FILE.csv) has columns to add, and JSON lines have every probability",
+        )
+    if not (doubt.abstain or is_table):
         refuse(doubt.changed(), "flags show only in a table (--out FILE.csv) or with --abstain")
+
+    def read(file: FileRows) -> FileRows:
+        if not file.task.labels:
+            refuse(
+                ["probabilities"] * probabilities, f"this {file.task.kind} task has no fixed labels to make columns of"
+            )
+        return file.check()
+
     output = request.output(out, overwrite)
-    rows, predictor = request.open(FileRows.check, with_labels=False, doubt=doubt)
+    rows, predictor = request.open(read, with_labels=False, doubt=doubt)
     doubts: Counter[str | None] = Counter()
     results = _counting(predictor.stream(rows, eager=out is None), doubts)
     lines = submission_lines(submission, predictor.task, results) if submission else json_lines(results, doubt.abstain)
@@ -68,7 +85,8 @@ def predict(
             if submission:
                 write_lines(partial, lines)
             else:
-                write_predictions(partial, rows.table, rows.cell_names, results, doubt.abstain)
+                labels = predictor.task.labels if probabilities else ()
+                write_predictions(partial, rows.table, rows.cell_names, results, doubt.abstain, labels)
         flagged = listing(f"{count:,} {flag!r}" for flag, count in doubts.items() if flag)
         log.info("wrote %s to %s%s", counted(len(rows), "prediction"), out, flagged and f"; flagged {flagged}")
 

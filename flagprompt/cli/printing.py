@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING
 
 from flagprompt.errors import listing
 from flagprompt.io.cells import as_text
+from flagprompt.predictors.explaining.explanation import Explanation, label_text as label_text
 from flagprompt.tasks import Example, Task
 from flagprompt.utils.reporting import aligned, counted, printable
 
 if TYPE_CHECKING:
+    from flagprompt.predictors.advice import LearningCurve, Suspect
     from flagprompt.predictors.analysis import Analysis
+    from flagprompt.predictors.evaluation import Evaluation
     from flagprompt.predictors.training_record import TrainingRecord
 
 _MOST_LABELS_IN_A_MATRIX = 20
 _COMMONEST_CONFUSIONS = 10
+_TOP_WORDS, _MOST_CHARACTERS = 5, 150
 
 
 def label_counts(task: Task, examples: Sequence[Example]) -> str:
@@ -26,15 +30,8 @@ def label_counts(task: Task, examples: Sequence[Example]) -> str:
     return printable(f"{title}: " + listing(f"{as_text(label)} {counts[label]}" for label in task.labels))
 
 
-def label_text(label: object, probability: float | None) -> str:
-    """A predicted label with its probability, such as `billing (0.93)`."""
-    if label is None:
-        return "no label"
-    return as_text(label) + ("" if probability is None else f" ({probability:.2f})")
-
-
-def print_training(training: TrainingRecord) -> None:
-    """Print what auto chose and its estimate, and any dev metrics."""
+def print_training(training: TrainingRecord, rows: Sequence[Example] = ()) -> None:
+    """Print what auto chose and what it found in cross-validating the `rows`, and any dev metrics."""
     for choice in training.get("chose", []):
         print(f"chose {choice['model']}" + (f" with the pattern {choice['pattern']!r}" if choice["pattern"] else ""))
         for title, share in choice["shares"].items():
@@ -48,8 +45,91 @@ def print_training(training: TrainingRecord) -> None:
         )
     elif "estimate" in training:
         print("no estimate of the accuracy: most labels have one row, so none can be left out to test on")
+    if "learning_curve" in training:
+        print(_learning_curve_text(training["learning_curve"]))
     for name, value in (training["dev"] or {}).get("metrics", {}).items():
         print(f"dev {name}: {value:.4f}")
+    if suspects := training.get("mislabelled"):
+        _print_suspects(suspects, rows)
+
+
+def _learning_curve_text(curve: LearningCurve | None) -> str:
+    if curve is None:
+        return "more labels would very likely help: most labels have too few rows to measure that"
+    verdicts = {True: "more labels still help", False: "more labels like these hardly help any more"}
+    verdict = (
+        "too few rows to tell if more labels still help" if curve["is_rising"] is None else verdicts[curve["is_rising"]]
+    )
+    return (
+        "{verdict}: the second half of the rows improved the {measure} by {gain:.3f} "
+        "(90% interval {low:.3f} to {high:.3f})".format(verdict=verdict, **curve)
+    )
+
+
+def _print_suspects(suspects: Sequence[Suspect], rows: Sequence[Example]) -> None:
+    """The run knows them only by their places, so their texts come from the rows."""
+    print("\nmost likely mislabelled, as each was predicted from the other rows:")
+    for suspect in suspects:
+        label, predicted = (
+            tuple(each) if isinstance(each, list) else each for each in (suspect["label"], suspect["predicted"])
+        )
+        # Some formats make several examples of one line.
+        found = [row for row in rows if row.place.endswith(suspect["place"]) and row.label == label]
+        text = " | ".join(found[0].fields.values()) if len(found) == 1 else ""
+        _print_mistake(suspect["place"], label, label_text(predicted, suspect["probability"]), text)
+
+
+def _print_mistake(place: str, label: object, predicted: str, text: str) -> None:
+    print(printable(f"  {place}: {label_text(label, None)}, predicted {predicted}"))
+    if text:
+        print(printable(f"    {text[:_MOST_CHARACTERS]}"))
+
+
+def explanation_text(explanation: Explanation) -> str:
+    """A few lines on why a row got its label."""
+    example, prediction = explanation.example, explanation.prediction
+    doubts = "".join(f"; {doubt}" for doubt in (prediction.doubt, "cut" * prediction.cut) if doubt)
+    words = [
+        f"{word.text} {word.effect:+.2f}" + f" for {as_text(word.label)}" * (len(prediction.labels) > 1)
+        for word in explanation.words[:_TOP_WORDS]
+    ]
+    runner_up = explanation.runner_up
+    sections = {
+        "text": [text[:_MOST_CHARACTERS] + "..." * (len(text) > _MOST_CHARACTERS) for text in example.fields.values()],
+        "predicted": [label_text(prediction.label, prediction.confidence) + doubts],
+        "runner-up": [] if runner_up is None else [label_text(runner_up, explanation.runner_up_probability)],
+        "words": [", ".join(words) or "deleting no single word weakens it"] * (prediction.label is not None),
+        "models": [
+            f"{label_text(each.label, each.probability)} from {explanation.name_of(each)}"
+            for each in explanation.opinions
+        ],
+        "nearest": [
+            f"{each.place}: {label_text(each.label, None)}, similarity {each.similarity:.2f}"
+            for each in explanation.neighbours
+        ],
+    }
+    lines = [
+        f"  {'' if index else title + ':':<11}{line}"
+        for title, own in sections.items()
+        for index, line in enumerate(own)
+    ]
+    return "\n".join(map(printable, [example.place, *lines]))
+
+
+def print_evaluation(evaluation: Evaluation) -> None:
+    """Print the metrics, and what puts them in proportion."""
+    more = {"macro_f1": evaluation.macro_f1, "mean_absolute_error": evaluation.mean_absolute_error}
+    print(f"examples: {evaluation.examples}")
+    for name, value in (evaluation.metrics | more).items():
+        if value is not None:
+            print(f"{name}: {value:.4f}")
+    print("95% interval of {metric}: {low:.4f} to {high:.4f}".format(**evaluation.interval))
+    if (majority := evaluation.majority) is not None:
+        figures = ", ".join(f"{name} {value:.4f}" for name, value in majority["metrics"].items())
+        print(printable(f"always saying {label_text(majority['label'], None)}: {figures}"))
+    if unseen := evaluation.unseen_labels:
+        names = listing((f"{as_text(label)} ({counted(rows, 'row')})" for label, rows in unseen.items()), 10)
+        print(printable(f"counted as misses, for labels that the classifier doesn't have: {names}"))
 
 
 def print_analysis(task: Task, analysis: Analysis) -> None:
@@ -71,8 +151,8 @@ def print_analysis(task: Task, analysis: Analysis) -> None:
     if analysis.mistakes:
         print("\nmost confident mistakes:")
     for mistake in analysis.mistakes:
-        verdict = f"{as_text(mistake['label'])}, predicted {label_text(mistake['predicted'], mistake['probability'])}"
-        print(f"  {printable(mistake['place'])}: {printable(verdict)}\n    {printable(mistake['text'][:150])}")
+        predicted = label_text(mistake["predicted"], mistake["probability"])
+        _print_mistake(mistake["place"], mistake["label"], predicted, mistake["text"])
 
 
 def _print_confusion(names: Sequence[str], confusion: Sequence[Sequence[int]]) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from itertools import islice, starmap
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,17 +18,23 @@ from flagprompt.cloze.records import yes_scores
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
+from flagprompt.predictors.evaluation import Evaluation as Evaluation, Results, mean_loss
+from flagprompt.predictors.explaining.explanation import Evidence, Explanation, Opinion, runner_up
+from flagprompt.predictors.explaining.occlusion import Reading, important_words
 from flagprompt.predictors.notices import length_limit, warn_of_cuts, warn_of_unread
 from flagprompt.predictors.temperature import Temperature
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import Example, Metric, Prediction, Task, compute_metrics
-from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, OTHER_LANGUAGE, labelled_rows, require_whole
+from flagprompt.tasks.examples import FITS_NONE, NO_TEXT, NOT_SURE, OTHER_LANGUAGE, require_whole
+from flagprompt.tasks.metrics import judged_labels, rows_to_evaluate
 from flagprompt.utils.reporting import progress
 
 Array = NDArray[Any]
 Advance = Callable[[int], None]  # advances a progress bar by a number of rows
 # An example, a mapping of the task's fields, their texts in order, or the text of a task with one field.
 Input = Example | Mapping[str, str] | Sequence[str] | str
+
+_EXPLAINED_AT_ONCE = 16  # each row is scored in some twenty versions
 
 
 class Scored(NamedTuple):
@@ -38,18 +44,6 @@ class Scored(NamedTuple):
     cut: bool  # whether the row was truncated
     fit: float | None = None  # the p-value of being in distribution, if the predictor has one
     unread_language: str | None = None  # the row's language, if the predictor knows that it can't read it
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """A predictor's results on some rows. `examples` counts the labelled ones, over which the metrics are taken."""
-
-    examples: int
-    metrics: dict[str, float]
-    loss: float
-    unlabeled: int = 0  # rows left out for having no label
-    cut: int = 0  # rows shortened to fit
-    trained_on: int = 0  # rows that were also training rows
 
 
 @dataclass(kw_only=True)
@@ -118,15 +112,16 @@ class Predictor(ABC):
         Yields:
             Each input, as an `Example`, with its prediction, in order.
         """
+        return self._predictions(self.raw_scores(inputs, eager))
+
+    def _predictions(self, results: Iterable[tuple[Example, Scored]]) -> Iterator[tuple[Example, Prediction]]:
         rows = cut = 0
         unread: Counter[str] = Counter()
-        for example, scored in self.raw_scores(inputs, eager):
+        for example, scored in results:
             rows, cut = rows + 1, cut + scored.cut
-            if self.temperature is not None:
-                scored = scored._replace(scores=self.temperature.soften(scored.scores, self.task.is_multi_label))
             if scored.unread_language:
                 unread[scored.unread_language] += 1
-            yield example, self._flagged(example, scored)
+            yield example, self._flagged(example, self._softened(scored))
         warn_of_cuts(cut, rows, self._length_limits())
         warn_of_unread(unread, rows)
 
@@ -134,10 +129,8 @@ class Predictor(ABC):
         """As `stream`, but with each row's label scores, before the temperature and the softmax, as its result."""
         inputs = as_rows(self.task, inputs)
         require_whole(inputs)
-        examples = (as_example(self.task, item) for item in inputs)
         with progress("scoring", len(inputs) * len(self.parts) if isinstance(inputs, Sized) else 0) as advance:
-            for chunk, encoded in encoded_chunks(examples, self.encode, eager):
-                yield from zip(chunk, self.score(encoded, self.options, advance), strict=True)
+            yield from self._scored(inputs, eager, advance)
 
     def evaluate(
         self,
@@ -149,28 +142,81 @@ class Predictor(ABC):
         """Measure the predictor on the rows that have a label.
 
         Args:
-            examples: The rows. Those with no label are counted and left out.
+            examples: The rows. Those with no label are counted and left out. Those with a label that the predictor
+                doesn't have are misses.
             metrics: Metrics of your own, by name. Each is a function of the predictions and the labelled rows.
             predictions: The labelled rows' predictions, if you have them already.
 
         Returns:
-            The task's `metrics` and your own, the `loss`, and how many rows were unlabeled, cut or trained on.
+            The task's `metrics` and your own, with an `interval`, the `macro_f1`, the `majority` baseline and more.
+
+        Raises:
+            FlagpromptError: If no row has a label, or most have one that the predictor doesn't.
         """
-        examples = self.task.examples(examples)
-        labelled = labelled_rows(examples)
-        predictions = self.predict(labelled) if predictions is None else predictions
-        # A row with no label is a miss, but a correlation needs a number for it.
-        predicted = [each.forced if self.task.is_regression else each.label for each in predictions]
-        values = compute_metrics(self.task, predicted, labelled)
+        task = self.task
+        examples = task.examples(examples, keep_unseen=True)
+        labelled = rows_to_evaluate(task, examples)
+        if predictions is None:
+            predictions = self.predict(
+                [replace(row, label=None) if task.unseen_labels(row) else row for row in labelled]
+            )
+        values = compute_metrics(task, judged_labels(task, predictions), labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
             examples=len(labelled),
             metrics=values,
-            loss=float(np.mean([self._loss(*pair) for pair in zip(predictions, labelled, strict=True)])),
+            loss=mean_loss(task, labelled, predictions),
             unlabeled=len(examples) - len(labelled),
             cut=sum(prediction.cut for prediction in predictions),
             trained_on=sum(map(self.was_trained_on, labelled)) if self.trained_rows else 0,
+            results=Results(task, labelled, predictions),
         )
+
+    def explain(self, inputs: Collection[Input]) -> list[Explanation]:
+        """Say why each input gets its label. That takes some twenty times as long as predicting it.
+
+        Args:
+            inputs: As for `predict`.
+
+        Returns:
+            An explanation for each input, in order.
+
+        Examples:
+            >>> from flagprompt import zero_shot
+            >>> [explanation] = zero_shot("examples/tickets/task.toml").explain(["I was charged twice."])
+            >>> {word.text for word in explanation.words} <= {"I", "was", "charged", "twice"}
+            True
+        """
+        return list(self.stream_explanations(inputs))
+
+    def stream_explanations(self, inputs: Iterable[Input]) -> Iterator[Explanation]:
+        """As `explain`, for any number of inputs, from any iterable. Each comes as soon as it is ready."""
+
+        def read(versions: list[Example]) -> list[Reading]:
+            return [Reading(self._softened(each).scores, each.cut) for _, each in self._scored(versions)]
+
+        inputs = as_rows(self.task, inputs)
+        require_whole(inputs)
+        predicted = self._predictions(self._scored(inputs, eager=True))
+        with progress("explaining", len(inputs) if isinstance(inputs, Sized) else 0) as advance:
+            while chunk := list(islice(predicted, _EXPLAINED_AT_ONCE)):
+                rows = [(row, prediction) for row, prediction in chunk if prediction.label is not None]
+                evidence = self.evidence([row for row, _ in rows]) if rows else []
+                reasons = zip(important_words(self.task, rows, read), evidence, strict=True)
+                for row, prediction in chunk:
+                    if prediction.label is None:
+                        yield Explanation(row, prediction)
+                    else:
+                        words, (opinions, neighbours) = next(reasons)
+                        yield Explanation(
+                            row, prediction, runner_up(prediction), (*words,), (*opinions,), (*neighbours,)
+                        )
+                advance(len(chunk))
+
+    def evidence(self, examples: Sequence[Example]) -> list[Evidence]:
+        """For each row, what each model says of it, and any training rows that are near. `explain` asks for it."""
+        by_part = [starmap(part.opinion, part._scored(examples)) for part in self.parts]
+        return [Evidence(list(opinions), []) for opinions in zip(*by_part, strict=True)]
 
     def was_trained_on(self, example: Example) -> bool:
         """Whether a training row had the same input, ignoring case and spacing."""
@@ -196,23 +242,24 @@ class Predictor(ABC):
         return [length_limit(part.model.source.name, part.strategy.max_length) for part in self.parts]
 
     def _flagged(self, example: Example, scored: Scored) -> Prediction:
-        prediction = decide(self.task, example, scored)
-        if example.is_blank or scored.unread_language:
-            doubt = NO_TEXT if example.is_blank else OTHER_LANGUAGE
-            return replace(prediction, label=None, doubt=doubt, withheld=prediction.label)
+        prediction = withholding(example, decide(self.task, example, scored), scored.unread_language)
+        if prediction.label is None:
+            return prediction
         if prediction.fit is not None and prediction.fit < self.doubt.min_fit:
             return replace(prediction, doubt=FITS_NONE)
         is_unsure = prediction.confidence is not None and prediction.confidence < self.doubt.min_confidence
         return replace(prediction, doubt=NOT_SURE) if is_unsure else prediction
 
-    def _loss(self, prediction: Prediction, example: Example) -> float:
-        """Squared error for regression, else the negative log-probability of being right."""
-        shares, right = prediction.probabilities, example.right_labels
-        if self.task.is_regression:
-            return (cast(float, prediction.forced) - float(right[0])) ** 2
-        if self.task.is_multi_label:
-            return -sum(math.log(max(share if label in right else 1 - share, 1e-30)) for label, share in shares.items())
-        return -math.log(max(sum(shares.get(label, 0) for label in right), 1e-30))
+    def _softened(self, scored: Scored) -> Scored:
+        if self.temperature is None:
+            return scored
+        return scored._replace(scores=self.temperature.soften(scored.scores, self.task.is_multi_label))
+
+    def _scored(
+        self, inputs: Iterable[Input], eager: bool = False, advance: Advance = lambda rows: None
+    ) -> Iterator[tuple[Example, Scored]]:
+        for chunk, encoded in encoded_chunks((as_example(self.task, item) for item in inputs), self.encode, eager):
+            yield from zip(chunk, self.score(encoded, self.options, advance), strict=True)
 
 
 class ScorerOutput(NamedTuple):
@@ -247,6 +294,12 @@ class Scorer(Predictor):
         if self.task.is_multi_label and self.strategy.pvp.verbalizer:
             rows = [yes_scores(log_softmax(row), len(row)) for row in rows]
         return [Scored(row, bool(record.cut)) for row, record in zip(rows, records.records, strict=True)]
+
+    def opinion(self, example: Example, scored: Scored) -> Opinion:
+        """What this model says of a row to which it gives these scores."""
+        prediction = decide(self.task, example, self._softened(scored))
+        pattern = self.strategy.pvp.pattern if self.model.kind == "cloze" else None
+        return Opinion(self.model.source.name, pattern, prediction.label, prediction.confidence)
 
 
 def as_rows(task: Task, inputs: Iterable[Input], with_labels: bool = False) -> Iterable[Input]:
@@ -285,6 +338,14 @@ def decide(task: Task, example: Example, scored: Scored) -> Prediction:
         return Prediction(best, by_label, scored.cut, fit=scored.fit)
     chosen = tuple(label for label in labels if by_label[label] > 0.5 or (label == best and not task.allow_empty))
     return Prediction(chosen, by_label, scored.cut, fit=scored.fit)
+
+
+def withholding(example: Example, prediction: Prediction, unread_language: str | None = None) -> Prediction:
+    """A row with no text, or in a language that the models can't read, gets no label."""
+    if not (example.is_blank or unread_language):
+        return prediction
+    doubt = NO_TEXT if example.is_blank else OTHER_LANGUAGE
+    return replace(prediction, label=None, doubt=doubt, withheld=prediction.label)
 
 
 def log_softmax(scores: Array) -> Array:

@@ -165,6 +165,14 @@ class TaskDefinition(
             return self.labels or tuple(offered)
         return self.outcomes
 
+    def unseen_labels(self, example: Example) -> list[Label]:
+        """Those of a row's labels that are not among the task's classes."""
+        return [label for label in example.right_labels if label not in self._label_set] if self.has_classes else []
+
+    @cached_property
+    def _label_set(self) -> frozenset[Label]:
+        return frozenset(self.labels)
+
     def target(self, example: Example) -> tuple[float, ...] | None:
         """How right each of an example's outcomes is, from 0 to 1. None if it has no label."""
         if example.label is None or example.soft_label is not None:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from flagprompt.errors import FlagpromptError, unknown
+from flagprompt.io.cells import as_text
 from flagprompt.tasks.definition import TaskDefinition
-from flagprompt.tasks.examples import Example, Label, Prediction
+from flagprompt.tasks.examples import Example, Label, Prediction, labelled_rows
 from flagprompt.tasks.kinds import MULTI_LABEL, REGRESSION, Kind
 
 # The form of a user's own metric. Higher is better.
@@ -82,7 +83,7 @@ def _set_f1(average: str) -> Callable[[_Predicted, _Examples, _Labels], float]:
         from sklearn.metrics import f1_score
         from sklearn.preprocessing import MultiLabelBinarizer
 
-        as_matrix = MultiLabelBinarizer(classes=labels, sparse_output=True).fit_transform
+        as_matrix = MultiLabelBinarizer(classes=_with_unseen(labels, examples), sparse_output=True).fit_transform
         truth, guesses = as_matrix(row.right_labels for row in examples), as_matrix(guess or () for guess in predicted)
         return f1_score(truth, guesses, average=average, zero_division=0)
 
@@ -120,13 +121,43 @@ def compute_metrics(
     return {name: float(metrics[name](predicted, examples, task.labels)) for name in names or task.metric_names}
 
 
+def rows_to_evaluate(task: TaskDefinition, examples: _Examples) -> list[Example]:
+    """The labelled rows. If most have a label that the task doesn't, they are another task's, which is an error."""
+    labelled = labelled_rows(examples)
+    unseen = [labels for row in labelled if (labels := task.unseen_labels(row))]
+    if 2 * len(unseen) > len(labelled):
+        [(commonest, _)] = Counter(label for labels in unseen for label in labels).most_common(1)
+        raise FlagpromptError(
+            f"{getattr(examples, 'source', 'the data')}: most labelled rows ({len(unseen):,} of {len(labelled):,}) are "
+            f"not this task's: {unknown('label', as_text(commonest), map(as_text, task.labels))}. "
+            "If the labels are in another column, name it with --label-column"
+        )
+    return labelled
+
+
+def judged_labels(task: TaskDefinition, predictions: Iterable[Prediction]) -> _Predicted:
+    """What the metrics take each prediction for. One with no label is a miss, but a correlation needs its number."""
+    return [each.forced if task.is_regression else each.label for each in predictions]
+
+
+def commonest_label(examples: _Examples) -> Any:
+    """Of labels that tie, the first by name, so that the rows' order changes nothing."""
+    counts = Counter(example.label for example in examples)
+    return min(counts, key=lambda label: (-counts[label], as_text(label)))
+
+
+def _with_unseen(labels: _Labels, examples: _Examples) -> _Labels:
+    """A label that only the rows have is one more class, which is never predicted."""
+    return list(dict.fromkeys([*labels, *(label for example in examples for label in example.right_labels)]))
+
+
 def _mean(values: Iterable[float]) -> float:
     numbers = list(values)
     return sum(numbers) / len(numbers)
 
 
 def _indices(predicted: _Predicted, examples: _Examples, labels: _Labels) -> tuple[list[int], list[int]]:
-    index = {label: position for position, label in enumerate(labels)}
+    index = {label: position for position, label in enumerate(_with_unseen(labels, examples))}
     truth = [
         guess if guess in example.right_labels else example.right_labels[0]
         for guess, example in zip(predicted, examples, strict=True)

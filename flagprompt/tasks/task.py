@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from flagprompt.errors import FlagpromptError, listing
+from flagprompt.io.cells import as_text
 from flagprompt.io.frames import UNNAMED, as_table
 from flagprompt.io.tables import options_for, refuse_unused
 from flagprompt.options import FileOptions
 from flagprompt.tasks.data.reading import FileRows
 from flagprompt.tasks.definition import TaskDefinition
-from flagprompt.tasks.examples import Dataset, Example
+from flagprompt.tasks.examples import Dataset, Example, Label, loose_key
+from flagprompt.tasks.label_sets import split_labels
 from flagprompt.tasks.metrics import check_metric
 
 Paths = str | Path | Sequence[str | Path]
@@ -47,7 +52,13 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
             check_metric(metric, self.kind, self.labels)
 
     def read(
-        self, path: Paths, options: FileOptions | None = None, *, strict: bool = False, with_labels: bool = True
+        self,
+        path: Paths,
+        options: FileOptions | None = None,
+        *,
+        strict: bool = False,
+        with_labels: bool = True,
+        keep_unseen: bool = False,
     ) -> Dataset:
         """Read a file's rows into memory.
 
@@ -56,11 +67,14 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
             options: Where the file keeps what the task needs, if not under the task's own names.
             strict: Whether a row with the wrong number of fields is an error. If not, a few are skipped and reported.
             with_labels: Whether the labels are read.
+            keep_unseen: Keep a label that the task doesn't have, for `evaluate` to count as a miss. If not, it is an
+                error.
 
         Returns:
             A list of examples.
         """
-        parts = [FileRows.open(self, each, own, with_labels).load(strict) for each, own in with_options(path, options)]
+        task = self.keeping_unseen() if keep_unseen else self
+        parts = [FileRows.open(task, each, own, with_labels).load(strict) for each, own in with_options(path, options)]
         return Dataset.joined(parts)
 
     def stream(self, path: str | Path, options: FileOptions | None = None) -> FileRows:
@@ -75,7 +89,9 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
         """
         return FileRows.open(self, Path(path), options or FileOptions(), with_labels=False).check()
 
-    def examples(self, data: Any, with_labels: bool = True, options: FileOptions | None = None) -> Sequence[Example]:
+    def examples(
+        self, data: Any, with_labels: bool = True, options: FileOptions | None = None, keep_unseen: bool = False
+    ) -> Sequence[Example]:
         """Turn rows that are in memory into examples, by the same rules as a file's.
 
         Args:
@@ -83,6 +99,7 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
                 Examples are passed through.
             with_labels: Whether the labels are read.
             options: The columns with the text and the label, if not the task's own.
+            keep_unseen: As for `read`.
 
         Returns:
             A list of examples.
@@ -97,7 +114,33 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
             if len(table.columns) != len(self.fields) != 1:
                 raise FlagpromptError(f"each row needs a text for each of {listing(self.fields)}")
             options = replace(options, text_column=tuple(table.columns))
-        return list(FileRows(self, "the data", table, options, with_labels)) if table.columns else []
+        task = self.keeping_unseen() if keep_unseen else self
+        return list(FileRows(task, "the data", table, options, with_labels)) if table.columns else []
+
+    def keeping_unseen(self) -> "Task":
+        """This task as a reader of rows to evaluate on, which keeps a class that it doesn't have as text."""
+        return _OpenTask(**structs.asdict(self)) if self.has_classes else self
+
+
+class _OpenTask(Task, frozen=True, kw_only=True, dict=True):
+    def parse_label(self, cell: Any) -> Label | None:
+        try:
+            return super().parse_label(cell)
+        except FlagpromptError:
+            text = " ".join(as_text(self.single_label(cell)).split())
+            return self._spellings.setdefault(loose_key(text), text)
+
+    def parse_cell(self, cell: Any) -> Label | tuple[Label, ...] | None:
+        known = super().parse_cell(cell)
+        if not isinstance(known, tuple):
+            return known
+        given = map(self.parse_label, split_labels(cell, self.has_label))
+        return tuple(dict.fromkeys([*known, *(label for label in given if label is not None)]))
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """The first of each unseen label's."""
+        return {}
 
 
 def with_options(path: Paths, options: FileOptions | None) -> list[tuple[Path, FileOptions]]:

@@ -8,7 +8,7 @@ from typing import Any
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.io.cells import Table, as_text
 from flagprompt.io.writing import TABLE_SUFFIXES, Formatted, write_table
-from flagprompt.tasks.examples import Example, Prediction
+from flagprompt.tasks.examples import Example, Label, Prediction
 
 PredictedRow = tuple[Example, Prediction]
 
@@ -34,11 +34,21 @@ def json_lines(results: Iterable[PredictedRow], abstain: bool = False) -> Iterat
 
 
 def write_predictions(
-    path: Path, source: Table, columns: Sequence[str], results: Iterable[PredictedRow], abstain: bool = False
+    path: Path,
+    source: Table,
+    columns: Sequence[str],
+    results: Iterable[PredictedRow],
+    abstain: bool = False,
+    labels: Sequence[Label] = (),
 ) -> None:
-    """`columns` are those of `source` to repeat. With `abstain`, a row in doubt gets no label."""
+    """`columns` are those of `source` to repeat. With `abstain`, a row in doubt gets no label.
+
+    A table gets a column with the probability of each of the `labels`.
+    """
     if (suffix := path.suffix.lower()) in TABLE_SUFFIXES:
-        write_table(path, table(columns, results, abstain, source.number_formats() if suffix == ".xlsx" else {}))
+        write_table(
+            path, table(columns, results, abstain, source.number_formats() if suffix == ".xlsx" else {}, labels)
+        )
     else:
         write_lines(path, json_lines(results, abstain))
 
@@ -53,6 +63,7 @@ def table(
     results: Iterable[PredictedRow],
     abstain: bool = False,
     number_formats: Mapping[tuple[str, str], str] | None = None,
+    labels: Sequence[Label] = (),
 ) -> Iterator[list[Any]]:
     """The header, and then the rows."""
     for index, (example, prediction) in enumerate(results):
@@ -61,13 +72,17 @@ def table(
             added["probability"] = prediction.confidence and round(prediction.confidence, 4)
         added["doubt"] = "; ".join(filter(None, [prediction.doubt, "cut" * prediction.cut])) or None
         if index == 0:
-            yield [*columns, *(_unused(name, columns) for name in added)]
+            names = [*added, *(f"{as_text(label)}_probability" for label in labels)]
+            yield [*columns, *(_unused(name, columns) for name in names)]
+        shares = [
+            None if prediction.label is None else round(prediction.probabilities.get(label, 0), 4) for label in labels
+        ]
         cells = [example.cells.get(name) for name in columns]
         if number_formats:
             formats = (number_formats.get((example.place.rpartition(", ")[2], name)) for name in columns)
             cells = [Formatted(cell, own) if own else cell for cell, own in zip(cells, formats, strict=True)]
-        yield [*cells, *added.values()]
+        yield [*cells, *added.values(), *shares]
 
 
 def _unused(name: str, columns: Sequence[str]) -> str:
-    return _unused(f"new_{name}", columns) if name in map(str.lower, columns) else name
+    return _unused(f"new_{name}", columns) if name.lower() in map(str.lower, columns) else name

@@ -1,0 +1,55 @@
+"""`sample_weight`: how much each training row counts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flagprompt.errors import FlagpromptError, listing
+from flagprompt.tasks import Dataset, Example
+
+_METHODS_THAT_WEIGH = ("auto", "finetune", "soft-verbalizer", "supervised", "pet", "ipet")
+
+
+def with_weights(rows: Sequence[Example], sample_weight: Any) -> Sequence[Example]:
+    """The rows with their weights, scaled to a mean of 1 over the labelled ones. A row of weight 0 is left out.
+
+    Without `sample_weight`, the rows' own weights are taken.
+    """
+    if sample_weight is None and all(row.weight == 1 for row in rows):
+        return rows
+    try:
+        weights = np.array([row.weight for row in rows] if sample_weight is None else sample_weight, dtype=float)
+    except (TypeError, ValueError):
+        raise FlagpromptError(f"sample_weight must be a number for each row, not {sample_weight!r:.60}") from None
+    if weights.shape != (len(rows),):
+        raise FlagpromptError(
+            f"sample_weight needs a number for each of {len(rows):,} rows, and has shape {weights.shape}"
+        )
+    for index in np.flatnonzero(~np.isfinite(weights) | (weights < 0)):
+        raise FlagpromptError(
+            f"sample_weight must be finite and at least 0, and is {weights[index]:g} at index {index}"
+        )
+    counted = weights[np.array([row.label is not None for row in rows], dtype=bool) & (weights > 0)]
+    if not len(counted):
+        raise FlagpromptError("no labelled row has a sample_weight above zero")
+    # Rounded, so that equal weights are exactly no weights.
+    scaled = (weights / counted.mean()).astype(np.float32).tolist()
+    weighted = [
+        replace(row, weight=1.0 if row.label is None else weight)
+        for row, weight in zip(rows, scaled, strict=True)
+        if weight > 0
+    ]
+    return Dataset(weighted, rows.source, rows.description, rows.skipped) if isinstance(rows, Dataset) else weighted
+
+
+def check_weighs(method: str, rows: Sequence[Example], is_choice: bool) -> None:
+    """Raise if the rows' weights would be ignored."""
+    if any(row.weight != 1 for row in rows):
+        if method not in _METHODS_THAT_WEIGH:
+            raise FlagpromptError(
+                f"the method {method} has no use for sample_weight; try {listing(_METHODS_THAT_WEIGH)}"
+            )
+        if method == "auto" and is_choice:
+            raise FlagpromptError("auto learns nothing from a choice task's rows, so it has no use for sample_weight")
