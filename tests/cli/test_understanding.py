@@ -71,7 +71,7 @@ def test_an_ensembles_opinions_are_its_members_predictions(tiny):
     predictor, [row] = zero_shot(two_patterns(), tiny("roberta")), reviews(1)
     [explanation] = predictor.explain([row])
     own = [part.predict([row])[0] for part in predictor.parts]
-    assert [each[2:] for each in explanation.opinions] == [(each.label, each.confidence) for each in own]
+    assert [each[2:4] for each in explanation.opinions] == [(each.label, each.confidence) for each in own]
     assert len({explanation.name_of(each) for each in explanation.opinions}) == 2
 
 
@@ -113,7 +113,8 @@ def test_any_run_is_explained(tiny, tmp_path, kind):
         assert json.loads(json.dumps(each.as_json()))["opinions"]
         assert ("nearest:" in explanation_text(each)) == (kind in ("pair", "multi-label", "regression", "long"))
         if len(each.opinions) == 1:
-            assert each.opinions[0][2:] == pytest.approx((each.prediction.label, each.prediction.confidence), abs=0.01)
+            assert each.opinions[0].label == pytest.approx(each.prediction.label, abs=0.01)
+            assert each.opinions[0].probability == pytest.approx(each.prediction.confidence, abs=0.01)
 
 
 @pytest.mark.slow

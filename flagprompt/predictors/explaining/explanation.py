@@ -25,6 +25,7 @@ class Opinion(NamedTuple):
     pattern: str | None  # None for a sentence encoder or a classification head
     label: Label | tuple[Label, ...] | None
     probability: float | None
+    note: str | None = None  # in a run of two stages, whether this model's was the one that answered
 
 
 class Neighbour(NamedTuple):
@@ -53,8 +54,8 @@ class Explanation:
         words: The words that speak for the prediction, the strongest first. Each has its `text`, its `field`, `start`
             and `end`, the `label` that it speaks for, and its `effect`: how far deleting it lowers that label's
             log-odds. In a regression, the effect is on the value, and may be negative.
-        opinions: What each of the run's models says by itself. Each has a `model`, `pattern`, `label` and
-            `probability`.
+        opinions: What each of the run's models says by itself. Each has a `model`, `pattern`, `label`,
+            `probability` and `note`.
         neighbours: For an auto run, the nearest training rows. Each has a `place`, a `label` and a `similarity`.
 
     Examples:
@@ -76,9 +77,10 @@ class Explanation:
         return None if self.runner_up is None else self.prediction.probabilities[self.runner_up]
 
     def name_of(self, opinion: Opinion) -> str:
-        """Return the model's name, with the pattern if the run asks that model in several ways."""
+        """Return the model's name, with the pattern if the run asks that model in several ways, and any note."""
         is_repeated = sum(each.model == opinion.model for each in self.opinions) > 1
-        return opinion.model + (f" with {opinion.pattern!r}" if is_repeated and opinion.pattern else "")
+        pattern = f" with {opinion.pattern!r}" if is_repeated and opinion.pattern else ""
+        return opinion.model + pattern + (f" ({opinion.note})" if opinion.note else "")
 
     def as_json(self) -> dict[str, Any]:
         """Return the object that `flagprompt explain --json` prints."""

@@ -76,6 +76,13 @@ def head_evidence(
     return [other if other_language(row, head.languages) else each for row, each, other in both]
 
 
+def staged_evidence(first: Evidence, second: Evidence, is_passed_on: bool) -> Evidence:
+    """A row's evidence from both stages of a cascade. The second is heard even if the first answered."""
+    notes = ("first stage; passed the row on", None) if is_passed_on else ("first stage; answered", "not needed")
+    stages = zip((first, second), notes, strict=True)
+    return Evidence([each._replace(note=note) for stage, note in stages for each in stage.opinions], second.neighbours)
+
+
 def _alone(head: Head, extractor: int) -> Head | None:
     """The head with only one model's terms, and without the part of its bias that calibrates the others."""
     own = {name: term for name, term in head.terms.items() if name.startswith(f"{extractor}.")}
