@@ -48,7 +48,7 @@ def explain(
     file, predictor = request.open(FileRows.check, with_labels=False)
     count = min(rows or len(file), len(file))
     if rows is None and count > _MANY_ROWS:
-        log.info("explaining %s, at some twenty predictions each; --rows takes only the first", counted(count, "row"))
+        log.info("explaining %s, at a few dozen predictions each; --rows takes only the first", counted(count, "row"))
     explanations = predictor.stream_explanations(file if rows is None else list(islice(file, rows)))
 
     parts: Iterator[str]

@@ -34,7 +34,7 @@ Advance = Callable[[int], None]  # advances a progress bar by a number of rows
 # An example, a mapping of the task's fields, their texts in order, or the text of a task with one field.
 Input = Example | Mapping[str, str] | Sequence[str] | str
 
-_EXPLAINED_AT_ONCE = 16  # each row is scored in some twenty versions
+_EXPLAINED_AT_ONCE = 16  # each row is scored in a few dozen versions
 
 
 class Scored(NamedTuple):
@@ -173,7 +173,7 @@ class Predictor(ABC):
         )
 
     def explain(self, inputs: Collection[Input]) -> list[Explanation]:
-        """Say why each input gets its label. That takes some twenty times as long as predicting it.
+        """Say why each input gets its label. That takes a few dozen times as long as predicting it.
 
         Args:
             inputs: As for `predict`.

@@ -51,8 +51,8 @@ def test_a_training_row_is_nearest_to_itself_and_the_run_holds_no_text(run, cli)
             "similarity": pytest.approx(1, 0.01),
         }
         assert [each["similarity"] < nearest["similarity"] for each in others] == [True, True]
-        assert [each["pattern"] is None for each in line["opinions"]] == [False, True]
-        assert line["label"] == line["opinions"][1]["label"] == row.label != line["runner_up"]
+        assert [each["pattern"] is None for each in line["opinions"][-2:]] == [False, True]
+        assert line["label"] == line["opinions"][-1]["label"] == row.label != line["runner_up"]
     stored = b"".join(path.read_bytes() for path in run.iterdir() if path.is_file())
     assert not any(text.encode() in stored for text in [run.parent.name, *(row.fields["text"] for row in topical(24))])
 
