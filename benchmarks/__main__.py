@@ -27,6 +27,9 @@ CASES = {
     ),
     "languages": Case("auto.languages", "How many rows get no label from auto for their language"),
     "fits-none": Case("auto.fits_none", "How well auto flags rows of labels that it never saw", "data only precision"),
+    "explain": Case(
+        "explaining.deletion", "Deleting explain's top words, against words at random", "data only rows fast precision"
+    ),
     "chart": Case("chart.draw", "Draw docs/accuracy-and-speed.png from the tables of the docs", ""),
     "finetune": Case("finetuning.accuracy", "Accuracy on SST-2 and CB after 60 steps", "data only"),
     "choice-tasks": Case("papers.choice_tasks", "COPA and WSC, zero-shot and fine-tuned", "data only out dry_run"),

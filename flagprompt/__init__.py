@@ -36,6 +36,8 @@ _PUBLIC_NAMES = {
     "cloze": ["TokenizerAdapter", "collate_strategy"],
     "models": ["ClozeModel", "HeadModel"],
     "predictors.base": ["Predictor"],
+    "predictors.evaluation": ["Evaluation"],
+    "predictors.explaining.explanation": ["Explanation"],
     "predictors.onnx.export": ["export_onnx"],
     "predictors.runs.load": ["load_run"],
     "predictors.runs.save": ["save_run"],
@@ -73,6 +75,8 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
         TrainingOptions as TrainingOptions,
     )
     from flagprompt.predictors.base import Predictor as Predictor
+    from flagprompt.predictors.evaluation import Evaluation as Evaluation
+    from flagprompt.predictors.explaining.explanation import Explanation as Explanation
     from flagprompt.predictors.onnx.export import export_onnx as export_onnx
     from flagprompt.predictors.runs.load import load_run as load_run
     from flagprompt.predictors.runs.save import save_run as save_run

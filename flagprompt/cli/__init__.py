@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 import typer
 
 from flagprompt import __version__
-from flagprompt.cli import evaluate, experiment, export, predict, search, show, tasks, train
+from flagprompt.cli import evaluate, experiment, explain, export, predict, search, show, tasks, train
 from flagprompt.cli.flags import StrictCommand, with_option_groups
 from flagprompt.errors import FlagpromptError
 from flagprompt.utils.launch import current_launch, is_main_rank, joining
@@ -22,8 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"max_content_width": 120},
 )
-_COMMANDS = (train.train, predict.predict, evaluate.evaluate, predict.suggest, show.show, export.export, tasks.tasks)
-for command in (*_COMMANDS, experiment.experiment, search.search):
+_COMMANDS = (train.train, predict.predict, evaluate.evaluate, explain.explain, predict.suggest, show.show)
+for command in (*_COMMANDS, export.export, tasks.tasks, experiment.experiment, search.search):
     app.command(cls=StrictCommand)(with_option_groups(command))
 
 

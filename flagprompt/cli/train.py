@@ -95,4 +95,4 @@ def train(
         settings=settings,
         options=replace(options, save_dir=out),
     )
-    print_training(predictor.training or {"dev": None})
+    print_training(predictor.training or {"dev": None}, rows)

@@ -171,7 +171,7 @@ class CollateStrategy:
                 after = after + shown
             elif shown:
                 before = before[:start] + shown + before[start:]
-            records.append(Record(before, after, answers, labels, count, target, cut))
+            records.append(Record(before, after, answers, labels, count, target, cut, weight=example.weight))
         return records
 
 

@@ -32,6 +32,7 @@ class Record:
     target: tuple[float, ...] | None  # each label's target probability; None for an unlabeled row
     cut: tuple[tuple[str, int], ...] = ()  # each shortened field, with the tokens that it lost
     masks: int | None = None  # how many masks a masked model reads every answer from; None for each answer's own length
+    weight: float = 1.0  # of its loss
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class Batch(OfAKind):
         """[examples, labels]: the target probabilities. An unlabeled row is all zeros."""
         rows = [record.target or (0.0,) * record.label_count for record in self.records]
         return padded(rows, 0.0, device)
+
+    def weights(self, device: torch.device) -> Tensor:
+        """[examples, 1]: each row's `sample_weight`."""
+        return padded([[record.weight] for record in self.records], 0.0, device)
 
 
 def padded(rows: Iterable[Iterable[float]], filler: float, device: torch.device | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.keywords import FitKeywords
 from flagprompt.methods.catalog import check_options, traits_of
 from flagprompt.methods.job import Job
+from flagprompt.methods.weights import check_weighs, with_weights
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.predictors.base import Predictor
 from flagprompt.tasks import Task, load_task
@@ -30,6 +31,7 @@ def fit(
     dev: Any = None,
     unlabeled: Any = (),
     report_on: Any = (),
+    sample_weight: Any = None,
     prompt: PromptOptions | None = None,
     auto: AutoOptions | None = None,
     settings: MethodOptions | None = None,
@@ -47,6 +49,7 @@ def fit(
         unlabeled: Rows to learn or calibrate on, as the method does.
         report_on: For pet and ipet, labelled rows on which to measure each teacher, the ensemble and the student. They
             decide nothing, so they may be test rows. The figures are in the predictor's `training["stages"]`.
+        sample_weight: How much each row of `train` counts. Only the ratios matter, and a row of weight 0 is left out.
         prompt: Some of the keywords, as an object that several calls can share. So are the next three.
         auto: The models that auto may use.
         settings: Settings that belong to particular methods, such as PET's temperature.
@@ -78,7 +81,8 @@ def fit(
         MethodOptions.given(settings, keywords),
     )
     dev, unlabeled = None if dev is None else task.examples(dev), task.examples(unlabeled, with_labels=False)
-    job = Job(task, model, task.examples(train), dev, unlabeled, *groups, options, task.examples(report_on))
+    train = with_weights(task.examples(train), sample_weight)
+    job = Job(task, model, train, dev, unlabeled, *groups, options, task.examples(report_on))
     may_train = not isinstance(method, str) or traits_of(method).trains_weights
     taking_part = joining() if may_train and options.save_dir is not None else alone_unless_asked(options)
     with taking_part, keeping_random_state():
@@ -92,6 +96,7 @@ def fit(
 
 def _check(job: Job, method: str) -> None:
     check_options(method, job.task, job.changed_options())
+    check_weighs(method, job.train, job.task.is_choice)
     check_folder_options(job.options)
     check_data_options(job.options, job.task, job.dev is not None)
     if method == "auto" and current_launch() is not None:

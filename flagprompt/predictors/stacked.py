@@ -12,6 +12,8 @@ from flagprompt.cloze import Batch
 from flagprompt.cloze.records import yes_scores
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, ScorerOutput, log_softmax
+from flagprompt.predictors.explaining.explanation import Evidence
+from flagprompt.predictors.explaining.heads import head_evidence
 from flagprompt.predictors.languages import other_language
 from flagprompt.predictors.windows import WindowBatch, Windowed, encode_windows, window_limit
 from flagprompt.tasks import Example
@@ -43,6 +45,8 @@ class HeadTerm:
     scale: Array | None = None  # [width]
     centres: Array | None = None  # [centres, width], scaled
     centroids: Array | None = None  # [labels, width], scaled: each label's mean, for out-of-distribution detection
+    calibration: Array | None = None  # [labels]: its share of the head's bias, for `explain`
+    origins: Array | None = None  # which training row each centre is, for `explain`: see `record_origins`
 
     def scaled(self, feature: Array) -> Array:
         return feature if self.mean is None else ((feature - self.mean) * self.scale).astype(np.float32)
@@ -160,12 +164,20 @@ class StackedPredictor(Predictor):
 
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         batches = cast(Sequence[WindowBatch], encoded)
+        features = self._features(batches, options, advance)
+        return self.head.scored(features, batches[0].rows, np.any([batch.cut for batch in batches], axis=0))
+
+    def evidence(self, examples: Sequence[Example]) -> list[Evidence]:
+        features = self._features(self.encode(examples), self.options, lambda rows: None)
+        return head_evidence(self.head, self.extractors, features, examples)
+
+    def _features(self, batches: Sequence[WindowBatch], options: ScoringOptions, advance: Advance) -> Features:
         features: dict[str, Windowed] = {}
         remaining = iter(batches)
         for index, extractor in enumerate(self.extractors):
             found = extract_features(extractor, [next(remaining) for _ in extractor], options, advance)
             features |= {f"{index}.{name}": feature for name, feature in found.items()}
-        return self.head.scored(features, batches[0].rows, np.any([batch.cut for batch in batches], axis=0))
+        return features
 
     def _length_limits(self) -> list[str]:
         return [window_limit(part, self.head.in_windows) for part in self.parts]

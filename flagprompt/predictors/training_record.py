@@ -2,6 +2,8 @@
 
 from typing import Any, TypedDict
 
+from flagprompt.predictors.advice import LearningCurve, Suspect
+
 
 class Estimate(TypedDict):
     """A cross-validated metric, with its 95% interval."""
@@ -62,5 +64,9 @@ class TrainingRecord(TypedDict, total=False):
     """auto: the models that added nothing."""
     estimate: Estimate | None
     """auto: how well it is likely to do. None if most labels have only one row."""
+    mislabelled: list[Suspect]
+    """auto: the training rows that the others contradict most, by their places."""
+    learning_curve: LearningCurve | None
+    """auto: whether more labelled rows still help. None if half of the rows are too few to cross-validate on."""
     estimator: dict[str, Any]
     """The parameters and classes of the `ClozeClassifier` that made the run."""

@@ -70,6 +70,7 @@ class Example:
         place: Its file and line, for messages.
         cells: All of a streamed row's cells, which a table of predictions repeats.
         soft_label: Each label's probability. Training takes it over `label`.
+        weight: How much it counts in training. `fit` sets it from `sample_weight`.
 
     Examples:
         >>> Example({"text": "A fine film."}, "positive").right_labels
@@ -84,6 +85,7 @@ class Example:
     place: str = field(default="", compare=False)
     cells: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     soft_label: tuple[float, ...] | None = None
+    weight: float = 1.0
 
     @property
     def right_labels(self) -> tuple[Label, ...]:

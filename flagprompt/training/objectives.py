@@ -146,14 +146,15 @@ class LabelLoss(Objective):
         """
         scores = batch.label_scores(answer_scores)  # [examples, labels]
         log_probabilities, targets = scores.log_softmax(-1), batch.targets(scores.device)
+        weights = batch.weights(scores.device)
         if batch.is_multi_label:
             scores = yes_scores(log_probabilities, scores.shape[1]) if batch.pvp.verbalizer else scores
-            return functional.binary_cross_entropy_with_logits(scores, targets, reduction="sum")
-        weighted = targets if self.label_weights is None else targets * self.label_weights
+            return functional.binary_cross_entropy_with_logits(scores, targets, weights, reduction="sum")
+        weighted = weights * (targets if self.label_weights is None else targets * self.label_weights)
         if batch.pvp.loss == "hinge":
             return _hinge(scores, targets, weighted)
         if batch.is_choice:
-            return -log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1).sum()
+            return -(weights * log_probabilities.masked_fill(targets == 0, -torch.inf).logsumexp(-1, True)).sum()
         return -(weighted * log_probabilities).sum()
 
 

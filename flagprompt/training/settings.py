@@ -85,7 +85,7 @@ def task_digest(task: Task) -> str:
 
 
 def rows_digest(rows: Sequence[Example]) -> str:
-    return digest([(row.digest(), row.soft_label or row.label) for row in rows])
+    return digest([(row.digest(), row.soft_label or row.label, *[row.weight] * (row.weight != 1)) for row in rows])
 
 
 def describe_rows(data: Mapping[str, Sequence[Example] | None]) -> dict[str, str]:

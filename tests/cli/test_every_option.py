@@ -47,6 +47,7 @@ WAYS = {
     **{f"predict with {name}": f"predict --data rows.csv {words}" for name, words in _SCORERS.items()},
     **{f"evaluate with {name}": f"evaluate --data rows.csv {words}" for name, words in _SCORERS.items()},
     **{f"suggest with {name}": f"suggest --data rows.csv {w}" for name, w in _SCORERS.items() if "--run" in w},
+    **{f"explain with {name}": f"explain --data rows.csv --rows 2 {words}" for name, words in _SCORERS.items()},
     "show": "show --data rows.csv",
     "show a task": "show --data rows.csv --task task.toml --model model",
     "show a model": "show --data rows.csv --model model",
@@ -69,6 +70,7 @@ WAYS = {
 SLOW_WAYS = {"train supervised", "train adapet", "train pet", "train ipet", "train auto with an encoder", "export"}
 SLOW_WAYS |= {"evaluate with an export", "evaluate with labels and an encoder", "suggest with an export"}
 SLOW_WAYS |= {"search patterns", "train soft-verbalizer", "train t-few"}
+SLOW_WAYS |= {way for way in WAYS if way.startswith("explain") and way != "explain with an auto run"}
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ TRIALS = {
     "--label-column": Trial("verdict", file="columns.csv"),
     "predict --label-column": Trial("remark", file="notes.csv"),
     "suggest --label-column": Trial("verdict", file="half-done.csv"),
+    "explain --label-column": Trial("remark", file="notes.csv"),
     "--sheet": Trial("second", against="--sheet first", file="sheets.xlsx"),
     "--encoding": Trial("latin-1", file="accents.csv"),
     "--separator": Trial("semicolon", against="--separator comma", file="separators.csv"),
@@ -125,11 +128,13 @@ TRIALS = {
     "--rank-timeout": Trial("5"),
     # What comes out
     "--out": Trial("out/other.csv", shows_in="files"),
+    "explain --out": Trial("out/rows.html", shows_in="files"),
     "search --out": Trial("out/other.toml", shows_in="files"),
     "--overwrite": Trial(before=""),
     "predict --overwrite": Trial(needs="--out out/rows.csv", before=""),
     "suggest --overwrite": Trial(needs="--out out/rows.csv", before=""),
     "evaluate --overwrite": Trial(needs="--confusion out/matrix.svg", before=""),
+    "explain --overwrite": Trial(needs="--out out/rows.html", before=""),
     "train --overwrite": Trial(before="--train other.csv"),
     "experiment --overwrite": Trial(given="--out out", before="--out out", edits="out/results.md"),
     "--submission": Trial("glue", refusal="submission|leaderboard"),
@@ -139,6 +144,8 @@ TRIALS = {
     "evaluate --min-fit": Trial("1"),
     "--abstain": Trial(),
     "--json": Trial(),
+    "--probabilities": Trial(needs="--out out/rows.csv"),
+    "--ordered": Trial(file="stars.csv", given="--labels 1,2,3 --describe 1=bad"),
     "--confusion": Trial("out/matrix.svg", shows_in="files"),
     "--mistakes": Trial("0", file="other.csv"),
     "--count": Trial("2"),
@@ -214,6 +221,7 @@ def write_rows():
         "notes": pandas.DataFrame({"note": rows.text, "remark": other.text + " and the rain was very wet"}),
         "pairs": pandas.DataFrame({"sentence1": rows.text, "sentence2": other.text, "label": rows.label}),
         "half-done": other.assign(verdict=[None] * 3 + ["positive"] * (len(rows) - 3)),
+        "stars": labelled.assign(label=[1 + row % 3 for row in range(len(labelled))]),
         "accents": rows.assign(text=rows.text + " café"),
     }
     for name, table in tables.items():

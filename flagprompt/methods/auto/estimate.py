@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,7 @@ from flagprompt.methods.auto.stacking import LearnersByModel, select_stack
 from flagprompt.predictors.base import Scored, decide
 from flagprompt.predictors.training_record import Estimate
 from flagprompt.tasks import Example, Prediction, Task, compute_metrics
-
-# The rows that have one text, each with the label predicted for it. There are several where their own labels differ.
-_Group = list[tuple[Any, Example]]
-
-_RESAMPLES, _MOST_RESAMPLED = 200, 2000
+from flagprompt.tasks.intervals import Group, confidence_interval
 
 
 def cross_validate(task: Task, rows: Sequence[Example], by_model: LearnersByModel, folds: Folds) -> Estimate | None:
@@ -38,33 +33,17 @@ def estimate(task: Task, rows: Sequence[Example], predictions: Iterable[Predicti
 
     Rows with the same text are one observation.
     """
-    from scipy.stats import binomtest  # takes a quarter of a second, which scoring by the labels' names need not pay
-
-    by_text: dict[int, _Group] = defaultdict(list)
+    by_text: dict[int, Group] = defaultdict(list)
     for row, prediction in zip(rows, predictions, strict=True):
         by_text[row.folded_digest()].append((prediction.label, row))
     groups = [by_text[digest] for digest in sorted(by_text)]
     if task.is_multi_label or task.is_regression:
         name = task.metric_names[0]
-        value, low, high = _bootstrapped(task, name, groups)
+        predicted, ordered = zip(*(pair for group in groups for pair in group), strict=True)
+        value = compute_metrics(task, predicted, ordered, [name])[name]
     else:
         name = "accuracy"
         right = sum(sum(label in row.right_labels for label, row in group) / len(group) for group in groups)
         value = right / len(groups)
-        low, high = binomtest(round(right), len(groups)).proportion_ci(method="wilson")
-    return {"metric": name, "value": value, "low": float(low), "high": float(high), "rows": len(groups)}
-
-
-def _bootstrapped(task: Task, name: str, groups: Sequence[_Group]) -> tuple[float, float, float]:
-    """A metric and its percentile interval, from a bootstrap of whole groups, which come in a random order."""
-    from scipy.stats import bootstrap
-
-    def metric(indices: Iterable[int]) -> float:
-        predicted, rows = zip(*(pair for index in indices for pair in groups[index]), strict=True)
-        return compute_metrics(task, predicted, rows, [name])[name]
-
-    value, sample = metric(range(len(groups))), np.arange(min(len(groups), _MOST_RESAMPLED))
-    found = bootstrap([sample], metric, n_resamples=_RESAMPLES, method="percentile", random_state=0)
-    # A sample's interval is wider than that of all the rows, by the square root of the ratio of their sizes.
-    low, high = value + (np.array(found.confidence_interval) - metric(sample)) * (len(sample) / len(groups)) ** 0.5
-    return value, low, min(high, 1.0)
+    low, high = confidence_interval(task, name, value, groups)
+    return {"metric": name, "value": value, "low": low, "high": high, "rows": len(groups)}

@@ -25,7 +25,7 @@ class Validation(NamedTuple):
 
     rows: Array  # [validated]: their indices
     targets: Array  # [validated, labels]
-    weights: Array  # [validated]: class weights, under which every label counts the same
+    weights: Array  # [validated]: class weights, under which every label counts the same, times `sample_weights`
     testable: Array  # [validated]: whether the row's label also occurs in another fold
 
     @property
@@ -40,6 +40,7 @@ class Folds(OfAKind):
     targets: csr_array  # [rows, labels]
     groups: Array  # [rows]: a hash that rows share if they have the same text
     numbers: Array  # [rows]: each one's fold
+    sample_weights: Array  # [rows]
 
     @classmethod
     def stratified(cls, task: Task, examples: Sequence[Example]) -> Self:
@@ -52,7 +53,8 @@ class Folds(OfAKind):
         strata = targets.toarray()[:, 1] if task.is_regression else np.ravel(targets.argmax(axis=1))
         numbers = np.zeros(len(examples), dtype=int)
         numbers[firsts[np.argsort(strata[firsts], kind="stable")]] = np.arange(len(firsts)) % count
-        return cls(task.kind, targets, groups, numbers[first_of_group[group_of_row]])
+        weights = np.array([row.weight for row in examples], dtype=np.float32)
+        return cls(task.kind, targets, groups, numbers[first_of_group[group_of_row]], weights / weights.mean())
 
     def __iter__(self) -> Iterator[tuple[Array, Array]]:
         """For each fold, two masks of what is in it: one over all the rows, and one over the validated ones."""
@@ -76,7 +78,7 @@ class Folds(OfAKind):
             for number in np.unique(numbers):
                 elsewhere = self.targets[self.numbers != number].sum(axis=0)
                 testable[numbers == number] = targets[numbers == number] @ elsewhere > 0
-        return Validation(rows, targets, weights, testable)
+        return Validation(rows, targets, weights * self.sample_weights[rows], testable)
 
 
 def _target_matrix(task: Task, examples: Sequence[Example]) -> csr_array:

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 from scipy.sparse import csr_array
 
+from flagprompt.methods.auto.advice import labelling_advice
 from flagprompt.methods.auto.base_learners import BaseLearner, fit_learners, ridge_learner
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.estimate import cross_validate
@@ -16,6 +17,7 @@ from flagprompt.methods.auto.routing import stacked_predictor
 from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack, has_room_to_gain, select_stack
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
+from flagprompt.predictors.explaining.heads import record_origins
 from flagprompt.predictors.stacked import Head, StackedPredictor, centroid_distances, ood_features
 from flagprompt.predictors.training_record import ChosenModel
 from flagprompt.predictors.windows import Windowed
@@ -52,6 +54,7 @@ def learn(
         features = {each: concatenated([features[each], rest[each]]) for each in rest}
         by_model = cross_fit(features, folds)
     stack = select_stack(by_model, folds)
+    advice = labelling_advice(job.task, rows, folds, stack, features, cross_fit)
 
     first = stack.candidates[0]
     if unlabeled and first.is_cloze:
@@ -70,11 +73,13 @@ def learn(
         return _build_head(own, stack.candidates, by_model, features, folds)
 
     predictor = stacked_predictor(job, stack.candidates, head_on)
+    record_origins(predictor.head, rows, [features[each] for each in stack.candidates])
     kept = {each.model_name for each in stack.candidates}
     predictor.training = {
         "chose": _summary(stack, by_model),
         "left_out": sorted({each.model_name for each in candidates} - kept),
         "estimate": cross_validate(job.task, rows, by_model, folds),
+        **advice,
     }
     return predictor
 
@@ -95,6 +100,7 @@ def _build_head(
             name = f"{kept.index(candidate)}.{learner.feature}"
             weights = learner.term.weights * np.float32(stack.weights[learner])
             term = head.terms[name] = replace(learner.term, weights=weights)
+            term.calibration = stack.weights[learner] * learner.bias
             if detects_ood and learner.feature in _OOD_FEATURES:
                 feature = features[candidate][learner.feature]
                 scaled = feature.holding(term.scaled(feature.values))

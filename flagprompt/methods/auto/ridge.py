@@ -50,9 +50,10 @@ def fit_ridge(
         return gram + unlabeled_gram, moments + _UNLABELED_WEIGHT * unlabeled_inputs.T @ pseudo_labels
 
     # A row of more windows than is usual weighs only as much as a usual one.
-    shares = np.minimum(np.median(feature.counts) / feature.counts, 1).astype(np.float32)
+    shares = np.minimum(np.median(feature.counts) / feature.counts, 1).astype(np.float32) * folds.sample_weights
     by_window = np.repeat(shares, feature.counts)
-    totals = windows.reduced(np.add) * shares[:, None] if len(inputs) > len(shares) else inputs  # [rows, centres]
+    totals = windows.reduced(np.add)  # [rows, centres]
+    totals = totals if (shares == 1).all() else totals * shares[:, None]
 
     # The normal equations are sums over the rows, so a fold is left out by subtracting its share.
     gram, moments = _gram(inputs, by_window) + _gram(name_inputs), _moments(folds, totals, folds.targets)

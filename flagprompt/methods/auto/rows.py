@@ -83,9 +83,9 @@ def _distinct(task: Task, examples: Sequence[Example], seed: int) -> list[Exampl
     The labels alternate, so that the first few hundred rows are a stratified sample. The given order changes nothing.
     """
 
-    def rank(row: Example) -> tuple[int, str]:
+    def rank(row: Example) -> tuple[int, str, float]:
         # Multiplying by an odd number permutes the signed 64-bit digests.
-        return (row.digest() * (2 * int(seed) + 1) + 2**63) % 2**64, as_text(row.label)
+        return (row.digest() * (2 * int(seed) + 1) + 2**63) % 2**64, as_text(row.label), row.weight
 
     distinct = {(row.folded_digest(), as_text(row.label)): row for row in sorted(examples, key=rank)}
     seen: Counter[str] = Counter()

@@ -105,7 +105,7 @@ def fit_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = True
     if is_multi:
         offset = offset - found.x[-1]
     elif folds.is_single_label:
-        offset = np.log(folds.counts + _PSEUDO_COUNT)
+        offset = np.log(folds.sample_weights @ folds.targets + _PSEUDO_COUNT)
     return Stack(list(by_model), dict(zip(learners, found.x.tolist(), strict=False)), offset, found.fun)
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from flagprompt.methods.distillation import Student, fidelity, raw_scores
 from flagprompt.methods.pet.teachers import TeacherScores, ensemble_of
-from flagprompt.predictors.base import Array, Predictor, Scored, decide
+from flagprompt.predictors.base import Array, Predictor, Scored, decide, withholding
 from flagprompt.predictors.training_record import Stage
 from flagprompt.tasks import PVP, Example, Task, compute_metrics
+from flagprompt.tasks.metrics import judged_labels
 from flagprompt.training.settings import rows_digest
 from flagprompt.utils.reporting import aligned, log, printable
 
@@ -66,11 +67,9 @@ class Report:
         """None if there are no rows, or the stage has no scores for them, having finished before they were given."""
         if (scores := stage.measured.get(rows_digest(rows))) is None:
             return None
-        task, predicted = self.task, []
-        for row, own in zip(rows, scores, strict=True):
-            label = decide(task, row, Scored(own[: len(task.outcomes_of(row))], cut=False)).label
-            predicted.append(None if row.is_blank and not task.is_regression else label)  # as in `Predictor.evaluate`
-        return compute_metrics(task, predicted, rows)
+        task, pairs = self.task, zip(rows, scores, strict=True)
+        predictions = [decide(task, row, Scored(own[: len(task.outcomes_of(row))], cut=False)) for row, own in pairs]
+        return compute_metrics(task, judged_labels(task, map(withholding, rows, predictions)), rows)
 
 
 def teacher_name(index: int) -> str:

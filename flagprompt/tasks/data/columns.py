@@ -30,7 +30,7 @@ _LABEL_NAMES = ("labeltext", "labelname", "labeldesc", "labeldescription")
 _PAIRS = [("premise", "hypothesis"), ("question", "passage"), ("question", "sentence"), ("texta", "textb")]
 _PAIRS += [(f"{name}1", f"{name}2") for name in ("text", "sentence", "question")]
 _USUAL = {"id", *_BODIES, *_TITLES, *_LABELS, *_CATEGORIES, *(name for pair in _PAIRS for name in pair)}
-_ADDED_BY_PREDICT = re.compile(r"(new)*(prediction|probability|doubt)")
+_ADDED_BY_PREDICT = re.compile(r"(new)*(prediction|.*probability|doubt)")
 
 
 def column_key(name: str) -> str:
