@@ -95,4 +95,4 @@ def train(
 
     from flagprompt.methods import fit
 
-    print_training(fit(task, sample or rows, **arguments).training or {"dev": None})
+    print_training(fit(task, sample or rows, **arguments).training or {"dev": None}, rows)

@@ -17,6 +17,7 @@ from flagprompt.tasks.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind, 
 from flagprompt.tasks.label_sets import listed, split_labels
 from flagprompt.tasks.pattern import Field, check_field_name, parse_pattern
 from flagprompt.tasks.pvp import PVP, check_types
+from flagprompt.tasks.scales import evident_scale, label_numbers
 from flagprompt.utils import limits
 
 # What test files hold where the label is withheld, and MNLI where its annotators disagreed.
@@ -44,6 +45,7 @@ class TaskDefinition(
     pair: bool | None = None
     label: str = "label"
     labels: tuple[str | bool | int, ...] = ()
+    ordered: bool | None = None
     descriptions: dict[str, str] = {}
     allow_empty: bool = False
     range: tuple[float, float] | None = None
@@ -113,6 +115,8 @@ class TaskDefinition(
             raise FlagpromptError("labels must list at least two labels")
         if self.allow_empty and not self.is_multi_label:
             raise FlagpromptError('allow_empty is only for kind = "multi-label"')
+        if self.ordered is not None and not self.is_single_label:
+            raise FlagpromptError('ordered is only for kind = "single-label"')
         if (self.is_choice) != bool(self.choices or (self.reader and READERS[self.reader].gives_choices)):
             raise FlagpromptError('kind = "choice" goes together with choices, the columns that hold the answers')
         if self.choices and self.labels and len(self.choices) != len(self.labels):
@@ -131,6 +135,20 @@ class TaskDefinition(
     def is_pair(self) -> bool:
         return len(self.fields) == 2 if self.pair is None else self.pair
 
+    @cached_property
+    def label_values(self) -> tuple[float, ...] | None:
+        """Each label's place on a scale, in the order of `labels`, or None if the labels are not ordered.
+
+        The values needn't ascend or be evenly spaced. With `ordered = true` they are the labels' own numbers, or else
+        1, 2, 3 and so on. If the task doesn't say, labels are ordered only where they can be nothing else.
+        """
+        if not self.is_single_label or self.ordered is False:
+            return None
+        evident = evident_scale(self.labels, (column for way in self.ways_to_hold(self.label) for column in way))
+        if evident or not self.ordered:
+            return evident
+        return label_numbers(self.labels) or tuple(float(place + 1) for place in range(len(self.labels)))
+
     @property
     def metric_names(self) -> tuple[str, ...]:
         return self.metrics or _USUAL_METRICS.get(self.kind, ("accuracy",))
@@ -146,6 +164,14 @@ class TaskDefinition(
             offered = dict.fromkeys(choice.label for choice in example.choices)
             return self.labels or tuple(offered)
         return self.outcomes
+
+    def unseen_labels(self, example: Example) -> list[Label]:
+        """Those of a row's labels that are not among the task's classes."""
+        return [label for label in example.right_labels if label not in self._label_set] if self.has_classes else []
+
+    @cached_property
+    def _label_set(self) -> frozenset[Label]:
+        return frozenset(self.labels)
 
     def target(self, example: Example) -> tuple[float, ...] | None:
         """How right each of an example's outcomes is, from 0 to 1. None if it has no label."""
