@@ -13,7 +13,7 @@ from torch import Tensor
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.models import Model
 from flagprompt.options import TrainingOptions
-from flagprompt.predictors.base import Array, Predictor, log_softmax
+from flagprompt.predictors.base import Array, Predictor, log_sigmoid, log_softmax
 from flagprompt.predictors.single import TorchScorer
 from flagprompt.tasks import Example, Task
 from flagprompt.training import Objective, Trainer
@@ -39,10 +39,17 @@ class Distillation(Objective):
         return f"temperature={self.temperature}"
 
     def forward(self, model: Model, batch: Batch) -> tuple[Tensor, int]:
-        log_probs = (batch.label_scores(model(batch).scores) / self.temperature).log_softmax(-1)
-        targets = batch.targets(log_probs.device)
+        scores = self.label_scores(model, batch) / self.temperature
+        targets = batch.targets(scores.device)
+        if batch.is_multi_label:  # each label has a yes and a no of its own
+            scores, targets = torch.stack([scores, 0 * scores], -1), torch.stack([targets, 1 - targets], -1)
+        log_probs = scores.log_softmax(-1)
         divergence = torch.xlogy(targets, targets) - targets * log_probs.masked_fill(targets == 0, 0)
         return self.temperature**2 * divergence.sum(), len(batch)
+
+    def label_scores(self, model: Model, batch: Batch) -> Tensor:
+        """[examples, labels]"""
+        return batch.label_scores(model(batch).scores)
 
 
 @dataclass(frozen=True)
@@ -106,13 +113,15 @@ def with_default_schedule(options: TrainingOptions, model: Model, rows: int, few
     return replace(options, steps=max(steps, floor, fewest_steps))
 
 
-def held_out_rows(unlabeled: Sequence[Example], labelled: Sequence[Example], seed: int) -> list[int]:
-    """The indices of about a tenth of the unlabeled rows, or of none if they are few. No other row has their text."""
+def held_out_rows(
+    unlabeled: Sequence[Example], labelled: Sequence[Example], seed: int, share: float = 0.1
+) -> list[int]:
+    """The indices of about that share of the unlabeled rows, or none if they are few. No other has their text."""
     texts = [row.folded_digest() for row in unlabeled]
     distinct = sorted(set(texts) - {row.folded_digest() for row in labelled})
     if len(distinct) < _FEWEST_TO_SPLIT:
         return []
-    count = min(max(_FEWEST_HELD_OUT, len(distinct) // 10), _MOST_HELD_OUT)
+    count = min(max(_FEWEST_HELD_OUT, int(share * len(distinct))), _MOST_HELD_OUT)
     drawn = set(np.random.default_rng(seed).choice(distinct, count, replace=False).tolist())
     return [index for index, text in enumerate(texts) if text in drawn]
 
@@ -134,6 +143,11 @@ def fidelity(scores: Array, teacher: Array, temperature: float) -> float:
 def with_soft_labels(task: Task, rows: Sequence[Example], scores: Array, temperature: float) -> list[Example]:
     """The rows, each labelled with the softmax of its `scores` ([rows, outcomes]) at the temperature."""
     result = []
+    if task.is_multi_label:
+        for row, shares in zip(rows, np.exp(log_sigmoid(scores / temperature)).tolist(), strict=True):
+            labels = tuple(label for label, share in zip(task.labels, shares, strict=True) if share > 0.5)
+            result.append(replace(row, label=labels, soft_label=tuple(shares)))
+        return result
     for row, shares in zip(rows, np.exp(log_softmax(scores / temperature)), strict=True):
         outcomes = task.outcomes_of(row)
         result.append(replace(row, label=outcomes[shares.argmax()], soft_label=tuple(shares[: len(outcomes)].tolist())))

@@ -15,6 +15,8 @@ _AS_ENGLISH = ENGLISH | {"zxx", "pcm"}
 _IGNORED = {"la"}
 # By how much, in nats, a language must beat the known ones. Short texts and slang beat English by a little.
 _MARGIN = 16
+# What they beat it with is mostly a rare language. One that is widely written is likelier to begin with.
+_WIDELY_WRITTEN, _MARGIN_IF_WIDELY_WRITTEN = {"de", "es", "fr", "it", "pt"}, 5
 # A longer text is judged by three samples: its start, its middle and its end.
 _SAMPLE_CHARACTERS = 150
 # Addresses, handles, identifiers and numbers belong to no language.
@@ -41,7 +43,8 @@ def other_language(row: Example, known: Set[str] = ENGLISH) -> str | None:
     # Capitalized words count half, as they may be names, which are foreign in any language's text.
     plain = _scores([words[0], *(word for word in words[1:] if not (word[0].isupper() and _LATIN_LETTER.match(word)))])
     margins = [max(each.values()) - max(each[language] for language in rivals) for each in (scores, plain)]
-    return best if sum(margins) / 2 > _MARGIN else None
+    least = _MARGIN_IF_WIDELY_WRITTEN if best in _WIDELY_WRITTEN else _MARGIN
+    return best if sum(margins) / 2 > least else None
 
 
 def legacy_languages(models: Sequence[str], training: Mapping[str, Any] | None) -> frozenset[str] | None:

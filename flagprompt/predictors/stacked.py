@@ -29,6 +29,7 @@ _HEAD_KEYS = {
     "labels_compete": "labels_compete",
 }
 _FALLBACK = "fallback:"  # opens the keys of a head's fallback
+_MOST_OOD_ROWS = 1000
 
 
 @dataclass
@@ -68,10 +69,12 @@ class Head:
     in_windows: bool = False  # whether a long row is read in windows, or else cut
     languages: frozenset[str] | None = None  # those that its models read, as ISO 639 codes; None for any
     fallback: "Head | None" = None  # a head on the multilingual models alone, for rows in other languages
+    ordinal: Array | None = None  # for ordered labels: see `on_scale`
 
     def scores(self, features: Features) -> Array:
         """[rows, labels]"""
         scores = self.bias + sum(term.scores(features[name]) for name, term in sorted(self.terms.items()))
+        scores = on_scale(scores, self.ordinal)
         return yes_scores(log_softmax(scores), len(self.bias)) if self.labels_compete.any() else scores
 
     def scored(self, features: Features, rows: Sequence[Example], cut: Array) -> list[Scored]:
@@ -85,6 +88,14 @@ class Head:
             return own
         others = self.fallback.scored(features, rows, cut)
         return [other if each.unread_language else each for each, other in zip(own, others, strict=True)]
+
+    def calibrate_ood(self, found: Array) -> None:
+        """Set the detector by the `ood_features` of held-out rows that fit."""
+        # Each is standardized, and the distances together weigh as much as the margin does.
+        distances = found.shape[1] - 1
+        self.ood_weights = np.array([1.0, *[1 / max(distances, 1)] * distances]) / np.maximum(found.std(axis=0), 1e-6)
+        ood_scores = np.sort(found @ self.ood_weights)
+        self.held_out_ood_scores = ood_scores[:: -(-len(ood_scores) // _MOST_OOD_ROWS)]
 
     def p_values(self, features: Features, scores: Array) -> Array | None:
         """Conformal p-values of being in distribution, [rows]: the share of held-out rows that were less typical.
@@ -115,6 +126,8 @@ class Head:
         named["in_windows"] = np.array([self.in_windows])
         if self.languages is not None:
             named["languages"] = np.array(list(" ".join(sorted(self.languages)).encode()), dtype=np.uint8)
+        if self.ordinal is not None:
+            named["ordinal"] = self.ordinal
         if self.fallback is not None:
             named |= {_FALLBACK + name: array for name, array in self.fallback.tensors().items()}
         return {name: np.ascontiguousarray(array) for name, array in named.items()}
@@ -137,6 +150,7 @@ class Head:
             in_windows=bool(np.any(own.get("in_windows", False))),
             languages=frozenset(own["languages"].tobytes().decode().split()) if "languages" in own else None,
             fallback=cls.from_tensors(fallback) if fallback else None,
+            ordinal=own.get("ordinal"),
         )
 
 
@@ -152,23 +166,36 @@ class StackedPredictor(Predictor):
         return [scorer for extractor in self.extractors for scorer in extractor]
 
     def stored_head(self) -> tuple[list[list[int]], dict[str, Array]]:
-        indices = count()
-        return [[next(indices) for _ in extractor] for extractor in self.extractors], self.head.tensors()
+        return part_indices(self.extractors), self.head.tensors()
 
     def encode(self, examples: Sequence[Example]) -> list[WindowBatch]:
         return [batch for each in self.extractors for batch in encode_windows(each, examples, self.head.in_windows)]
 
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         batches = cast(Sequence[WindowBatch], encoded)
-        features: dict[str, Windowed] = {}
-        remaining = iter(batches)
-        for index, extractor in enumerate(self.extractors):
-            found = extract_features(extractor, [next(remaining) for _ in extractor], options, advance)
-            features |= {f"{index}.{name}": feature for name, feature in found.items()}
+        features = self.features(batches, options, advance)
         return self.head.scored(features, batches[0].rows, np.any([batch.cut for batch in batches], axis=0))
+
+    def features(
+        self, batches: Sequence[WindowBatch], options: ScoringOptions, advance: Advance, known: Features | None = None
+    ) -> Features:
+        """What the head reads of the rows that `encode` has encoded. A model whose features are `known` isn't run."""
+        features, remaining = dict(known or {}), iter(batches)
+        for index, extractor in enumerate(self.extractors):
+            own = [next(remaining) for _ in extractor]
+            if not any(name.startswith(f"{index}.") for name in features):
+                found = extract_features(extractor, own, options, advance)
+                features |= {f"{index}.{name}": feature for name, feature in found.items()}
+        return features
 
     def _length_limits(self) -> list[str]:
         return [window_limit(part, self.head.in_windows) for part in self.parts]
+
+
+def part_indices(extractors: Sequence[FeatureExtractor]) -> list[list[int]]:
+    """Where each extractor's scorers stand in a list of them all."""
+    indices = count()
+    return [[next(indices) for _ in extractor] for extractor in extractors]
 
 
 def extract_features(
@@ -218,6 +245,17 @@ def _read(scorer: Scorer, batch: WindowBatch, options: ScoringOptions, advance: 
 def _with_one_label(batch: Batch) -> Batch:
     """An encoder's label scores are not used, and with thousands of labels they would cost more than the model."""
     return batch.of(replace(row, answers=row.answers[:1], answer_labels=(0,), label_count=1) for row in batch.records)
+
+
+def on_scale(scores: Array, ordinal: Array | None) -> Array:
+    """For ordered labels, new scores that are linear in the row's expected place on their scale.
+
+    `ordinal` is [3, labels]: each label's value on the scale, and its slope and intercept. None changes nothing.
+    """
+    if ordinal is None:
+        return scores
+    values, slopes, intercepts = ordinal
+    return (np.exp(log_softmax(scores)) @ values)[..., None] * slopes + intercepts
 
 
 def rbf_kernel(rows: Array, centres: Array) -> Array:

@@ -5,10 +5,17 @@ from dataclasses import replace
 from functools import partial
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.methods.auto.candidates import LANGUAGE_MODEL, ROWS_TO_TELL_LANGUAGE, Candidate, find_candidates
+from flagprompt.methods.auto.candidates import (
+    LANGUAGE_MODEL,
+    ROWS_TO_TELL_LANGUAGE,
+    Candidate,
+    find_candidates,
+    has_large_model,
+)
 from flagprompt.methods.auto.estimate import estimate
 from flagprompt.methods.auto.learning import learn
-from flagprompt.methods.auto.rows import labelled_rows, self_training_rows, takes_unlabeled, unlabeled_rows
+from flagprompt.methods.auto.rows import labelled_rows, takes_unlabeled, unlabeled_rows, within_budget
+from flagprompt.methods.auto.speeding import FEWEST_TO_TEACH, can_teach, cascaded, cheapest_encoder, student_alone
 from flagprompt.methods.job import Job
 from flagprompt.models import ClozeModel, Hardware, Model
 from flagprompt.predictors.base import Predictor
@@ -22,8 +29,8 @@ def fit(job: Job) -> Predictor:
     hardware, rows = Hardware.choose(job.options), labelled_rows(job)
     if job.unlabeled and not takes_unlabeled(job.task, job.model, job.auto):
         raise FlagpromptError(
-            "auto has no use for --unlabeled here: it needs them only to pick its own models, or to self-train a "
-            "sentence encoder on single texts with one class each; leave it out, or try --method pet"
+            "auto has no use for --unlabeled here: it needs them only to pick its own models, to teach a student, or "
+            "where each row has one class; leave it out, or try --method pet"
         )
     models: list[Model]
     make: Callable[[], Predictor]
@@ -33,11 +40,8 @@ def fit(job: Job) -> Predictor:
         models = [model := job.cloze_model()]
         make = partial(_average_pvps, job, model, rows)
     else:
-        unlabeled = unlabeled_rows(job, rows)
-        candidates = find_candidates(job, sample_rows([*rows, *unlabeled], ROWS_TO_TELL_LANGUAGE))
-        _check_calibrate(job, candidates)
+        candidates, make = _plan(job, rows)
         models = [candidate.extractor[0].model for candidate in candidates]
-        make = partial(learn, job, rows, self_training_rows(job, unlabeled, len(rows)), candidates)
 
     def recorded() -> Predictor:
         predictor = make()
@@ -49,6 +53,45 @@ def fit(job: Job) -> Predictor:
         return predictor
 
     return job.store(job.recipe("auto", models), recorded)
+
+
+def _plan(job: Job, rows: Sequence[Example]) -> tuple[list[Candidate], Callable[[], Predictor]]:
+    """The models to try, and what fits the run. No weights load until that is called."""
+    unlabeled = unlabeled_rows(job, rows)
+    lacks_rows = len(rows) + len(unlabeled) < FEWEST_TO_TEACH
+    sample, unlabeled = sample_rows([*rows, *unlabeled], ROWS_TO_TELL_LANGUAGE), within_budget(unlabeled)
+    candidates = find_candidates(job, sample)
+    encoder = cheapest_encoder(job, candidates)
+    has_teacher = job.auto.fast or len(candidates) > 1
+    if not job.settings.distil and not (encoder and has_teacher):
+        raise FlagpromptError(
+            "there would be no student here, which needs single texts with classes, and a sentence encoder beside "
+            "another model; leave out --no-distil"
+        )
+    encoder = encoder if job.settings.distil and has_teacher else None
+    teaches = encoder is not None and can_teach(job, encoder, [*unlabeled, *rows])
+    if job.auto.fast and teaches:
+        candidates = find_candidates(replace(job, auto=replace(job.auto, fast=False)), sample)
+        encoder, teaches = cheapest_encoder(job, candidates), len(candidates) > 1
+    _check_calibrate(job, candidates)
+    if job.settings.thorough and not has_large_model(candidates):
+        raise FlagpromptError(
+            "--thorough tries a larger FLAN-T5 beside the usual one, which is not among the models here; "
+            "leave it out, or name a larger model with --model"
+        )
+
+    def make() -> Predictor:
+        teacher = learn(job, rows, unlabeled, candidates, teaches)
+        if encoder is None or (job.auto.fast and not teaches):
+            return teacher.predictor
+        if job.auto.fast:
+            return student_alone(job, teacher, encoder) or learn(job, rows, unlabeled, [encoder], False).predictor
+        predictor = cascaded(job, teacher, encoder, teaches)
+        if lacks_rows and teacher.stack.candidates != [encoder]:
+            predictor.training = {**(predictor.training or {}), "lacks_rows_to_teach": True}
+        return predictor
+
+    return candidates, make
 
 
 def _check_calibrate(job: Job, candidates: Sequence[Candidate]) -> None:
@@ -63,6 +106,8 @@ def _check_calibrate(job: Job, candidates: Sequence[Candidate]) -> None:
 def _check_choice_options(job: Job) -> None:
     if job.auto.fast or job.auto.embedding_model:
         raise FlagpromptError("a choice task needs a language model; leave out --fast and --embedding-model")
+    if job.settings.thorough or not job.settings.distil:
+        raise FlagpromptError("a choice task has one model and no student; leave out --thorough and --no-distil")
     if job.prompt.calibrate is not None:
         raise FlagpromptError("a choice task has no label prior; leave out --calibrate and --no-calibrate")
 

@@ -29,6 +29,7 @@ class BaseLearner:
     term: HeadTerm  # fitted on all the rows
     bias: Array  # [labels]
     held_out: Array  # [validated rows, labels]: out-of-fold scores
+    on_unlabeled: Array | None = None  # as a `Ridge` has them
 
 
 def fit_learners(
@@ -44,13 +45,19 @@ def fit_learners(
 
 
 def ridge_learner(
-    name: str, feature: Windowed, folds: Folds, names: Array | None, unlabeled: Windowed | None = None
+    name: str,
+    feature: Windowed,
+    folds: Folds,
+    names: Array | None,
+    unlabeled: Windowed | None = None,
+    pseudo_labels: Array | None = None,
 ) -> BaseLearner:
-    """Kernel ridge regression on a hidden state or an embedding, self-trained if there are `unlabeled` features."""
-    windows = None if unlabeled is None else unlabeled.values
-    term, held_out = fit_ridge(feature, folds, name in ("embedding", "difference"), names, windows)
-    title = _TITLES[name] + ("" if unlabeled is None else f", self-trained on {len(unlabeled.counts):,} unlabeled rows")
-    return BaseLearner(title, name, term, np.zeros(held_out.shape[1]), held_out)
+    """Kernel ridge regression on a hidden state or an embedding. The arguments are those of `fit_ridge`."""
+    ridge = fit_ridge(feature, folds, name in ("embedding", "difference"), names, unlabeled, pseudo_labels)
+    title = _TITLES[name]
+    if pseudo_labels is not None:
+        title += f", self-trained on {pseudo_labels.shape[1]:,} unlabeled rows"
+    return BaseLearner(title, name, ridge.term, np.zeros(len(folds.counts)), ridge.held_out, ridge.on_unlabeled)
 
 
 def _cloze_learner(scores: Array, folds: Folds, calibrate: bool) -> BaseLearner:

@@ -22,7 +22,7 @@ from flagprompt.tasks.examples import label_key
 from flagprompt.tasks.pattern import literal
 from flagprompt.utils.reporting import log
 
-LANGUAGE_MODEL = "google/flan-t5-base"
+LANGUAGE_MODEL, LARGE_LANGUAGE_MODEL = "google/flan-t5-base", "google/flan-t5-large"
 # The first is better at topics, and the second at tone.
 ENCODER = "sentence-transformers/all-mpnet-base-v2"
 SMALL_ENCODER = "intfloat/e5-small-v2"
@@ -79,12 +79,19 @@ def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
     return clozes + [_encoder(job, name, evidence, is_required=bool(reason)) for name in encoders]
 
 
+def has_large_model(candidates: Sequence[Candidate]) -> bool:
+    """Whether --thorough has added one."""
+    return {LARGE_LANGUAGE_MODEL, LANGUAGE_MODEL} <= {each.model_name for each in candidates}
+
+
 def _default_clozes(job: Job, evidence: LanguageEvidence) -> list[Candidate]:
     """FLAN-T5's candidates, or where it can't spell the rows, a multilingual masked model's."""
     model = _cloze_model(job, LANGUAGE_MODEL)
     if can_spell(model.tokenizer, evidence.rows or [evidence.names]):
-        strategies = _cloze_strategies(job, model)
-    elif job.train or _cloze_flag(job):
+        models = [_cloze_model(job, LARGE_LANGUAGE_MODEL), model] if job.settings.thorough else [model]
+        pairs = [(each, strategy) for each in models for strategy in _cloze_strategies(job, each)]
+        return [_candidate(job, each, [strategy], evidence, is_required=False) for each, strategy in pairs]
+    if job.train or _cloze_flag(job):
         log.info("%s can't spell these rows, so %s takes its place", LANGUAGE_MODEL, MULTILINGUAL_LANGUAGE_MODEL)
         model = _cloze_model(job, MULTILINGUAL_LANGUAGE_MODEL)
         try:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flagprompt.methods.auto.folds import Folds
-from flagprompt.methods.auto.stacking import LearnersByModel, select_stack
+from flagprompt.methods.auto.stacking import LearnersByModel, select_stack, with_order
 from flagprompt.predictors.base import Scored, decide
 from flagprompt.predictors.training_record import Estimate
 from flagprompt.tasks import Example, Prediction, Task, compute_metrics
@@ -28,7 +28,8 @@ def cross_validate(task: Task, rows: Sequence[Example], by_model: LearnersByMode
         return None
     scores = np.zeros(validation.targets.shape)
     for _, in_fold in folds:
-        scores[in_fold] = select_stack(by_model, folds, ~in_fold).held_out()[in_fold]
+        stack = with_order(select_stack(by_model, folds, ~in_fold), task.label_values, folds, ~in_fold)
+        scores[in_fold] = stack.held_out()[in_fold]
     rows = [rows[index] for index in validation.rows]
     return estimate(task, rows, (decide(task, row, Scored(own, False)) for row, own in zip(rows, scores, strict=True)))
 

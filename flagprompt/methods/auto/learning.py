@@ -1,19 +1,28 @@
 """auto with labelled rows: extract features, cross-fit the base learners, stack them, and build the head."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from flagprompt.methods.auto.base_learners import BaseLearner, fit_learners, ridge_learner
+from flagprompt.methods.auto.base_learners import BaseLearner, fit_learners
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.estimate import cross_validate
 from flagprompt.methods.auto.features import FeaturesByModel, concatenated, extract, name_embeddings
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.routing import stacked_predictor
-from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack, has_room_to_gain, select_stack
+from flagprompt.methods.auto.rows import within_budget
+from flagprompt.methods.auto.self_training import is_better, self_trained, with_real_shares
+from flagprompt.methods.auto.stacking import (
+    LearnersByModel,
+    Stack,
+    fit_stack,
+    has_room_to_gain,
+    select_stack,
+    with_order,
+)
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
 from flagprompt.predictors.stacked import Head, StackedPredictor, centroid_distances, ood_features
@@ -26,13 +35,30 @@ from flagprompt.utils.reporting import log
 _PILOT_ROWS = 600
 # In these features, rows of an unknown label lie far from the known labels' centroids.
 _OOD_FEATURES = ("states", "embedding")
-_FEWEST_OOD_ROWS, _MOST_OOD_ROWS = 10, 1000
+_FEWEST_OOD_ROWS = 10
+# With no student to teach, the unlabeled rows get these shares of the time. A language model's rows cost most.
+_SHARE_FOR_ENCODERS, _SHARE_FOR_A_CLOZE = 0.5, 0.15
+_MOST_PSEUDO_LABELS = 2_000_000  # rows times labels
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A fitted run, with what a faster first stage can be made from."""
+
+    predictor: StackedPredictor
+    stack: Stack
+    rows: Sequence[Example]
+    folds: Folds
+    features: FeaturesByModel
+    unlabeled: Sequence[Example]  # those that its models have read
+    unlabeled_features: FeaturesByModel
+    alone: Callable[[Candidate], tuple[StackedPredictor, Stack]]  # fits a run on one model
 
 
 def learn(
-    job: Job, rows: Sequence[Example], unlabeled: Sequence[Example], candidates: list[Candidate]
-) -> StackedPredictor:
-    """`rows` are those of `labelled_rows`, in its order. `unlabeled` are those to try self-training on."""
+    job: Job, rows: Sequence[Example], unlabeled: Sequence[Example], candidates: list[Candidate], teaches: bool
+) -> Teacher:
+    """`rows` are those of `labelled_rows`, in its order. If it `teaches`, it reads the unlabeled rows for a student."""
     names_of = cache(partial(name_embeddings, job))
 
     def cross_fit(features: FeaturesByModel, folds: Folds) -> dict[Candidate, list[BaseLearner]]:
@@ -53,30 +79,44 @@ def learn(
         by_model = cross_fit(features, folds)
     stack = select_stack(by_model, folds)
 
-    first = stack.candidates[0]
-    if unlabeled and first.is_cloze:
-        log.info("the run keeps a language model, so the unlabeled rows only showed which languages to expect")
-    elif unlabeled:
-        embeddings = extract(job, [first], unlabeled)[first]["embedding"]
-        self_trained = ridge_learner("embedding", features[first]["embedding"], folds, names_of(first), embeddings)
-        other = fit_stack({each: by_model[each] for each in stack.candidates} | {first: [self_trained]}, folds)
-        if other.loss < stack.loss:
-            stack, by_model[first] = other, [self_trained]
+    estimate, stack = cross_validate(job.task, rows, by_model, folds), with_order(stack, job.task.label_values, folds)
+    if not teaches:
+        share = _SHARE_FOR_A_CLOZE if stack.candidates[0].is_cloze else _SHARE_FOR_ENCODERS
+        unlabeled = within_budget(unlabeled, share) if job.task.is_single_label else []
+    seen = extract(job, stack.candidates, unlabeled) if unlabeled else {}
+    needs_shares = bool(seen) and job.task.is_single_label
+    is_affordable = len(rows) <= 2 * len(unlabeled) <= 2 * _MOST_PSEUDO_LABELS / len(folds.counts)
+    if needs_shares and is_affordable and not job.task.is_pair:
+        heads = self_trained(stack, by_model, features, seen, folds, names_of)
+        if is_better(fit_stack(heads, folds), stack, folds, len(unlabeled)):
+            by_model, needs_shares = by_model | heads, False  # their pseudo-labels had the shares
         else:
             log.info("self-training on the unlabeled rows did not help in cross-validation, so it is left out")
 
+    def stack_on(chosen: Sequence[Candidate]) -> Stack:
+        own = with_order(fit_stack({each: by_model[each] for each in chosen}, folds), job.task.label_values, folds)
+        return with_real_shares(own, by_model, seen) if needs_shares and seen.keys() >= set(chosen) else own
+
     def head_on(chosen: Sequence[Candidate]) -> Head:
-        own = stack if chosen == stack.candidates else fit_stack({each: by_model[each] for each in chosen}, folds)
+        own = stack if chosen == stack.candidates else stack_on(chosen)
         return _build_head(own, stack.candidates, by_model, features, folds)
 
+    def alone(candidate: Candidate) -> tuple[StackedPredictor, Stack]:
+        if candidate not in features:
+            features.update(more := extract(job, [candidate], rows))
+            by_model.update(cross_fit(more, folds))
+        own = stack_on([candidate])
+        return stacked_predictor(job, [candidate], lambda kept: _build_head(own, kept, by_model, features, folds)), own
+
+    stack = stack_on(stack.candidates) if seen else stack
     predictor = stacked_predictor(job, stack.candidates, head_on)
     kept = {each.model_name for each in stack.candidates}
     predictor.training = {
         "chose": _summary(stack, by_model),
         "left_out": sorted({each.model_name for each in candidates} - kept),
-        "estimate": cross_validate(job.task, rows, by_model, folds),
+        "estimate": estimate,
     }
-    return predictor
+    return Teacher(predictor, stack, rows, folds, features, unlabeled, seen, alone)
 
 
 def _build_head(
@@ -86,7 +126,8 @@ def _build_head(
 
     `kept` are all the run's models, by whose order the terms are named.
     """
-    head = Head({}, stack.offset + sum(weight * learner.bias for learner, weight in stack.weights.items()))
+    bias = stack.offset + sum(weight * learner.bias for learner, weight in stack.weights.items())
+    head = Head({}, bias, ordinal=stack.ordinal)
     scores, testable = stack.held_out(), folds.validation.testable
     detects_ood = not folds.is_regression and testable.sum() >= _FEWEST_OOD_ROWS
     distances = {}
@@ -101,12 +142,7 @@ def _build_head(
                 term.centroids = _centroids(scaled.mean(), folds.targets)
                 distances[name] = _held_out_distances(scaled, folds, scores.argmax(axis=1))
     if detects_ood:
-        found = ood_features(scores, [distances[name] for name in sorted(distances)])[testable]
-        # Each is standardized, and the distances together weigh as much as the margin does.
-        shares = np.array([1.0, *[1 / max(len(distances), 1)] * len(distances)])
-        head.ood_weights = shares / np.maximum(found.std(axis=0), 1e-6)
-        ood_scores = np.sort(found @ head.ood_weights)
-        head.held_out_ood_scores = ood_scores[:: -(-len(ood_scores) // _MOST_OOD_ROWS)]
+        head.calibrate_ood(ood_features(scores, [distances[name] for name in sorted(distances)])[testable])
     return head
 
 

@@ -1,13 +1,14 @@
 """Kernel ridge regression from one feature to the labels, in Nyström's approximation, with out-of-fold scores."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
 from scipy.sparse import csr_array, eye_array
 
 from flagprompt.methods.auto.folds import Folds
-from flagprompt.predictors.base import Array, log_softmax
+from flagprompt.predictors.base import Array
 from flagprompt.predictors.stacked import HeadTerm, rbf_kernel
 from flagprompt.predictors.windows import Windowed
 
@@ -17,37 +18,47 @@ _JITTER = 1e-3
 # The usual penalty, and one for noisy labels that is also tried where there are enough rows to compare them.
 _PENALTIES, _ROWS_TO_COMPARE = (0.1, 1.0), 600
 _ROWS_AT_ONCE = 4096
-# Self-training: the inverse temperature of the soft pseudo-labels, and such a row's weight against a labelled one.
-_SHARPNESS, _UNLABELED_WEIGHT = 25.0, 0.3
+_UNLABELED_WEIGHT = 0.1  # of a pseudo-labelled row, against a labelled one
+
+
+class Ridge(NamedTuple):
+    term: HeadTerm  # fitted on all the rows
+    held_out: Array  # [validated rows, labels]: out-of-fold scores
+    on_unlabeled: Array  # [folds + 1, unlabeled rows, labels]: the scores without each fold, and then with all
 
 
 def fit_ridge(
-    feature: Windowed, folds: Folds, is_embedding: bool, names: Array | None = None, unlabeled: Array | None = None
-) -> tuple[HeadTerm, Array]:
-    """The regression fitted on all rows, and its out-of-fold scores, [validated rows, labels].
+    feature: Windowed,
+    folds: Folds,
+    is_embedding: bool,
+    names: Array | None = None,
+    unlabeled: Windowed | None = None,
+    pseudo_labels: Array | None = None,
+) -> Ridge:
+    """Fit the regression without each fold, and then on all rows.
 
-    `names` are the embeddings of the labels' names, each of which counts as one more row of its label. With `unlabeled`
-    features, every fit is followed by one round of self-training on them.
+    `names` are the embeddings of the labels' names, each of which counts as one more row of its label. The `unlabeled`
+    rows are only scored, unless they have `pseudo_labels`. Those are shaped as their scores are, so that no fit learns
+    from labels that its own fold had a hand in.
 
     Each window of a long row is fitted to the row's label, so filler that rows of all labels have comes to score
     nothing. A held-out row's windows are pooled as they are in prediction.
     """
-    term = _scaling(feature.values, is_embedding)
-    scaled = [term.scaled(feature.values[:0] if rows is None else rows) for rows in (feature.values, names, unlabeled)]
-    centres = np.concatenate([scaled[1], scaled[0], scaled[2]])[:_MOST_CENTRES]
+    term, unlabeled = _scaling(feature.values, is_embedding), unlabeled or Windowed.whole(feature.values[:0])
+    scaled = [term.scaled(feature.values[:0] if rows is None else rows) for rows in (feature.values, names)]
+    scaled.append(term.scaled(unlabeled.values))
+    centres = np.concatenate([scaled[1], scaled[0], *scaled[2:] * (pseudo_labels is not None)])[:_MOST_CENTRES]
     exact = centres.astype(np.float64)
     root = cholesky(rbf_kernel(exact, exact) + _JITTER * np.eye(len(exact)), lower=True)
     inputs, name_inputs, unlabeled_inputs = (_nystrom_features(rows, exact, root) for rows in scaled)
-    windows = feature.holding(inputs)
-    unlabeled_gram = _UNLABELED_WEIGHT * _gram(unlabeled_inputs)
+    windows, unlabeled = feature.holding(inputs), unlabeled.holding(unlabeled_inputs)
+    unlabeled_gram = 0 if pseudo_labels is None else _UNLABELED_WEIGHT * _gram(unlabeled_inputs)
 
-    def equations(gram: Array, moments: Array, penalty: float) -> tuple[Array, Array]:
+    def equations(gram: Array, moments: Array, penalty: float, fit: int) -> tuple[Array, Array]:
         """Both sides of the normal equations, with the penalty and any pseudo-labelled rows."""
-        gram = gram + penalty * np.eye(len(gram))
-        if not len(unlabeled_inputs):
-            return gram, moments
-        pseudo_labels = _centred(folds, np.exp(log_softmax(_SHARPNESS * _predict(unlabeled_inputs, gram, moments))))
-        return gram + unlabeled_gram, moments + _UNLABELED_WEIGHT * unlabeled_inputs.T @ pseudo_labels
+        if pseudo_labels is not None:
+            moments = moments + _UNLABELED_WEIGHT * unlabeled.reduced(np.add).T @ _centred(folds, pseudo_labels[fit])
+        return gram + unlabeled_gram + penalty * np.eye(len(gram)), moments
 
     # A row of more windows than is usual weighs only as much as a usual one.
     shares = np.minimum(np.median(feature.counts) / feature.counts, 1).astype(np.float32)
@@ -59,20 +70,24 @@ def fit_ridge(
     moments += _moments(folds, name_inputs, eye_array(len(folds.counts), format="csr")[: len(name_inputs)])
     penalties, validation = _PENALTIES if len(windows.counts) >= _ROWS_TO_COMPARE else _PENALTIES[:1], folds.validation
     held_out = {penalty: np.zeros_like(validation.targets) for penalty in penalties}
-    for in_fold, validated in folds:
+    on_unlabeled: dict[float, list[Array]] = {penalty: [] for penalty in penalties}
+    for fit, (in_fold, validated) in enumerate(folds):
         own = np.repeat(in_fold, feature.counts)
         others = (
             gram - _gram(inputs[own], by_window[own]),
             moments - _moments(folds, totals[in_fold], folds.targets[in_fold]),
         )
-        tested = windows.of_rows(validation.rows[validated])
+        tested = Windowed.joined([windows.of_rows(validation.rows[validated]), unlabeled])
         for penalty in penalties:
-            scores = _predict(tested.values, *equations(*others, penalty))
-            held_out[penalty][validated] = tested.holding(scores).pooled()
+            scores = tested.holding(_predict(tested.values, *equations(*others, penalty, fit))).pooled()
+            held_out[penalty][validated] = scores[: validated.sum()]
+            on_unlabeled[penalty].append(scores[validated.sum() :].astype(np.float32))
         del others, tested
     best = min(penalties, key=lambda penalty: np.square(held_out[penalty] - _centred(folds, validation.targets)).sum())
-    weights = solve_triangular(root, _solve(*equations(gram, moments, best)), lower=True, trans="T", overwrite_b=True)
-    return replace(term, weights=weights.astype(np.float32), centres=centres), held_out[best]
+    solution = _solve(*equations(gram, moments, best, -1))
+    by_fit = np.stack([*on_unlabeled[best], unlabeled.holding(unlabeled_inputs @ solution).pooled()], dtype=np.float32)
+    weights = solve_triangular(root, solution, lower=True, trans="T", overwrite_b=True)
+    return Ridge(replace(term, weights=weights.astype(np.float32), centres=centres), held_out[best], by_fit)
 
 
 def _solve(gram: Array, right: Array) -> Array:

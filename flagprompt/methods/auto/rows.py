@@ -2,24 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, takewhile
 from pathlib import Path
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.io.cells import as_text
 from flagprompt.methods.job import Job
-from flagprompt.models import EncoderModel
 from flagprompt.options import AutoOptions
 from flagprompt.tasks import Dataset, Example, Task
 from flagprompt.tasks.data.training_rows import training_rows
 from flagprompt.tasks.sampling import sample_rows
 from flagprompt.utils.reporting import counted, log
 
-_UNLABELED_SAMPLE = 2000
-# Self-training is kept short by a budget of rows and characters. Only the start of a long text is used.
-_FEWEST_TO_SELF_TRAIN, _MOST_TO_SELF_TRAIN = 50, 1000
-_MOST_CHARACTERS, _MOST_CHARACTERS_A_ROW = 100_000, 2000
+# The models read only a sample of the unlabeled rows: so many rows, and so many characters in all.
+_MOST_ROWS, _MOST_CHARACTERS = 2000, 500_000
+_MOST_CHARACTERS_A_ROW = 50_000  # about what a model reads of one
 
 
 def labelled_rows(job: Job) -> list[Example]:
@@ -44,37 +41,24 @@ def unlabeled_rows(job: Job, labelled: Sequence[Example]) -> list[Example]:
     known = {row.folded_digest() for row in labelled}
     given = [*(row for row in job.train if row.label is None), *job.unlabeled]
     distinct = {row.folded_digest(): row for row in sorted(given, key=Example.digest) if not row.is_blank}
-    rows = sample_rows((distinct[key] for key in distinct.keys() - known), _UNLABELED_SAMPLE, job.options.seed)
+    rows = sample_rows((distinct[key] for key in distinct.keys() - known), _MOST_ROWS, job.options.seed)
     if job.unlabeled and not rows:
         raise FlagpromptError("every row of --unlabeled is blank or repeats a labelled row; leave it out")
     return rows
 
 
-def self_training_rows(job: Job, unlabeled: Sequence[Example], labelled: int) -> list[Example]:
-    """Those of the unlabeled rows that are worth self-training on, beside so many labelled ones."""
-    unlabeled = [
-        replace(row, fields={name: text[:_MOST_CHARACTERS_A_ROW] for name, text in row.fields.items()})
-        for row in unlabeled
-    ]
-    lengths = (sum(map(len, row.fields.values())) for row in unlabeled)
-    count = len(list(takewhile(lambda total: total <= _MOST_CHARACTERS, accumulate(lengths))))
-    rows = list(unlabeled[: min(count, _MOST_TO_SELF_TRAIN)])
-    is_their_only_use = job.unlabeled and (job.model or job.auto.embedding_model)
-    is_worth_it = is_their_only_use or len(rows) >= max(_FEWEST_TO_SELF_TRAIN, labelled / 2)
-    if rows and is_worth_it and _can_self_train(job.task, job.model):
-        return rows
-    if job.unlabeled:
-        log.info("the unlabeled rows only show which languages to expect")
-    return []
+def within_budget(unlabeled: Sequence[Example], share: float = 1) -> list[Example]:
+    """The first of the unlabeled rows, as many as the models have time for, or as a `share` of that time allows."""
+    lengths = (min(sum(map(len, row.fields.values())), _MOST_CHARACTERS_A_ROW) for row in unlabeled)
+    count = len(list(takewhile(lambda total: total <= share * _MOST_CHARACTERS, accumulate(lengths))))
+    return list(unlabeled[: min(count, round(share * _MOST_ROWS))])
 
 
 def takes_unlabeled(task: Task, model: str | Path | None, auto: AutoOptions) -> bool:
-    """Whether unlabeled rows can have an effect: on the choice of models by language, or through self-training."""
-    return not task.is_choice and (not (model or auto.embedding_model) or _can_self_train(task, model))
-
-
-def _can_self_train(task: Task, model: str | Path | None) -> bool:
-    return task.is_single_label and not task.is_pair and (not model or EncoderModel.is_one(model))
+    """Whether unlabeled rows can have an effect: on the choice of models by language, on the head, or on a student."""
+    named = bool(model) + len(auto.embedding_model)
+    may_teach = task.is_multi_label and not task.is_pair and named > 1
+    return not task.is_choice and (not named or task.is_single_label or may_teach)
 
 
 def _distinct(task: Task, examples: Sequence[Example], seed: int) -> list[Example]:

@@ -1,7 +1,8 @@
 """Stacking: logistic regression on the base learners' out-of-fold scores, and the selection of models by its loss."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy.optimize import minimize
@@ -10,6 +11,7 @@ from flagprompt.methods.auto.base_learners import BaseLearner
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.predictors.base import Array, log_sigmoid, log_softmax
+from flagprompt.predictors.stacked import on_scale
 
 LearnersByModel = Mapping[Candidate, Sequence[BaseLearner]]
 
@@ -24,7 +26,10 @@ _PSEUDO_COUNT = 10
 _MOST_SCORES = 500_000  # rows times labels; a few weights need no more
 # A model stays if it lowers the rows' summed loss by more than this, in nats.
 _LEAST_GAIN, _LEAST_GAIN_A_ROW = 1.0, 0.004
-_ROWS_TO_DROP_AN_ENCODER, _ROWS_TO_DROP_THE_CLOZE = 12, 200
+_ROWS_TO_DROP_AN_ENCODER = 12
+# With fewer rows, cross-validation is too noisy to overrule what usually helps, such as the cloze.
+ROWS_TO_JUDGE = 200
+_ROWS_TO_ORDER, _LEAST_VARIANCE = 12, 0.02  # the second as a share of the scale's own
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,21 @@ class Stack:
     weights: dict[BaseLearner, float]
     offset: Array  # [labels]
     loss: float  # the negative log-posterior
+    ordinal: Array | None = None  # for ordered labels: see `on_scale`
 
     def held_out(self) -> Array:
         """[validated rows, labels]: out-of-fold scores."""
-        return self.offset + sum(weight * learner.held_out for learner, weight in self.weights.items())
+        return self.combined({learner: learner.held_out for learner in self.weights})
+
+    def combined(self, scores: Mapping[BaseLearner, Array]) -> Array:
+        """The stack's scores, from those of its learners."""
+        return on_scale(self.offset + sum(weight * scores[each] for each, weight in self.weights.items()), self.ordinal)
+
+    def shifted(self, by: Array) -> Self:
+        """The stack whose scores are all higher by these [labels] amounts."""
+        if self.ordinal is None:
+            return replace(self, offset=self.offset + by)
+        return replace(self, ordinal=self.ordinal + np.outer([0, 0, 1], by))
 
 
 def select_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = True) -> Stack:
@@ -54,7 +70,7 @@ def select_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = T
     best = min(stacks, key=lambda each: each.loss) if count else stacks[0]
     # The costliest come first, so where either of two will do, the cheaper one stays.
     for candidate in best.candidates:
-        can_tell = count >= (_ROWS_TO_DROP_THE_CLOZE if candidate.is_cloze else _ROWS_TO_DROP_AN_ENCODER)
+        can_tell = count >= (ROWS_TO_JUDGE if candidate.is_cloze else _ROWS_TO_DROP_AN_ENCODER)
         if can_tell and not candidate.is_required and len(best.candidates) > 1:
             smaller = stack([other for other in best.candidates if other is not candidate])
             if smaller.loss - best.loss < _least_gain(count):
@@ -107,6 +123,30 @@ def fit_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = True
     elif folds.is_single_label:
         offset = np.log(folds.counts + _PSEUDO_COUNT)
     return Stack(list(by_model), dict(zip(learners, found.x.tolist(), strict=False)), offset, found.fun)
+
+
+def with_order(stack: Stack, values: Sequence[float] | None, folds: Folds, rows: Array | bool = True) -> Stack:
+    """For labels with `values` on a scale, the stack as an ordinal model, unless many rows speak against that.
+
+    The model is linear discriminant analysis of one number: a row's expected value under the stack's probabilities.
+    Its mean is linear in the label's value, so every row informs all labels, and only neighbours get confused.
+    """
+    used = folds.validation.testable & rows
+    if values is None or used.sum() < _ROWS_TO_ORDER:
+        return stack
+    scale, scores = np.array(values), stack.held_out()[used]
+    targets, weights = folds.validation.targets[used], folds.validation.weights[used]
+    places, own = np.exp(log_softmax(scores)) @ scale, targets @ scale
+    if np.ptp(own) == 0:
+        return stack
+    line = np.polynomial.Polynomial.fit(own, places, 1, w=np.sqrt(weights))
+    variance = max(np.average(np.square(places - line(own)), weights=weights), _LEAST_VARIANCE * scale.var())
+    ordinal = np.stack([scale, line(scale) / variance, stack.offset - np.square(line(scale)) / (2 * variance)])
+    plain, ordered = (
+        -weights @ (targets * log_softmax(each - stack.offset)).sum(axis=1)
+        for each in (scores, on_scale(scores, ordinal))
+    )
+    return replace(stack, ordinal=ordinal) if ordered < plain or used.sum() < ROWS_TO_JUDGE else stack
 
 
 def _prior_weights(learners: Sequence[BaseLearner], folds: Folds) -> Array:

@@ -11,22 +11,24 @@ from flagprompt.errors import FlagpromptError, require
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor, Scorer
+from flagprompt.predictors.cascade import Cascade, stages_of
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.onnx.graph import check_exportable, write_graph
+from flagprompt.predictors.onnx.int8 import quantize_graph
 from flagprompt.predictors.onnx.requirements import requirements_file, runtime_requirements
 from flagprompt.predictors.onnx.runtime import GRAPH_FILE, INPUT_FILE, GraphInput, OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
 from flagprompt.predictors.runs.save import write_run
-from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import log
 from flagprompt.utils.storage import Output, locked, scratch
 
 _TRIAL_TEXTS = ("Yes.", "The second text is rather longer than the first, so that one of them is padded. " * 3)
 _EXACT = ScoringOptions(precision="fp32", device="cpu")
+_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.1  # as shares of the largest value
 
 
-def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = False) -> Predictor:
+def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = False, *, int8: bool = False) -> Predictor:
     """Write a predictor as a run folder of ONNX graphs, which predicts without torch.
 
     Each graph is checked against its model before the run is written. The folder also gets a requirements file with
@@ -36,9 +38,11 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
         predictor: One from the method auto or soft-verbalizer, or a cloze whose label words are each one token.
         folder: Where to write.
         overwrite: Write into a folder that is not empty. That replaces an earlier export, and no other file.
+        int8: Store and multiply the layers' matrices in 8 bits. The graphs are smaller, and the probabilities move a
+            little.
 
     Returns:
-        The exported predictor, which scores in fp32 on the CPU. `load_run(folder)` gives the same.
+        The exported predictor, which scores on the CPU. `load_run(folder)` gives the same.
 
     Raises:
         FlagpromptError: If this kind of predictor or model can't be exported, or the folder holds a run that is not
@@ -62,8 +66,8 @@ def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = Fals
     output = Output(folder, overwrite, [scorer.model.source.folder for scorer in predictor.parts], is_folder=True)
     requirements_file(folder)
     with locked(folder), scratch(folder) as work:
-        with_states = isinstance(predictor, StackedPredictor)
-        parts = [_export_scorer(scorer, with_states, work / str(index)) for index, scorer in enumerate(predictor.parts)]
+        with_states, numbered = bool(stages_of(predictor)), enumerate(predictor.parts)
+        parts = [_export_scorer(scorer, with_states, int8, work / str(index)) for index, scorer in numbered]
         exported, requirements = _rebuilt(predictor, parts), runtime_requirements()
         _check_holds_no_run(folder)
         output.check()
@@ -81,7 +85,7 @@ def _check_holds_no_run(folder: Path) -> None:
         raise FlagpromptError(f"{folder} already holds a run, which an export never replaces; use another folder")
 
 
-def _export_scorer(scorer: Scorer, with_states: bool, folder: Path) -> OnnxScorer:
+def _export_scorer(scorer: Scorer, with_states: bool, int8: bool, folder: Path) -> OnnxScorer:
     model, form = scorer.model, scorer.model.tokenizer.form
     log.info("exporting %s", model.source.name)
     folder.mkdir()
@@ -92,30 +96,37 @@ def _export_scorer(scorer: Scorer, with_states: bool, folder: Path) -> OnnxScore
     (folder / INPUT_FILE).write_bytes(msgspec.json.encode(GraphInput(form, blank)))
     graph = OnnxModel(folder, model.kind, model.source.name)
     exported = OnnxScorer(task=scorer.task, model=graph, strategy=scorer.strategy, calibration=scorer.calibration)
-    _check_agreement(scorer, exported, with_states)
+    _check_agreement(scorer, exported, with_states, _TOLERANCE)
+    if int8:
+        exported.model = OnnxModel(folder, model.kind, model.source.name)  # with no session on the old files yet
+        del graph
+        quantize_graph(folder / GRAPH_FILE)
+        _check_agreement(scorer, exported, with_states, _INT8_TOLERANCE)
     return exported
 
 
-def _check_agreement(scorer: Scorer, exported: Scorer, with_states: bool) -> None:
+def _check_agreement(scorer: Scorer, exported: Scorer, with_states: bool, tolerance: float) -> None:
     """Compare the graph with its model, since tracing can silently freeze a value that should depend on the input."""
     records = scorer.strategy([Example(dict.fromkeys(scorer.task.fields, text)) for text in _TRIAL_TEXTS])
     outputs = (each.read(records, _EXACT, lambda rows: None, with_states) for each in (scorer, exported))
     for own, theirs in zip(*outputs, strict=True):
         pairs = [(own.states[name], theirs.states[name]) for name in own.states]
         pairs += [(own.scores, theirs.scores)] if scorer.strategy.pvp.verbalizer else []
-        if not all(np.allclose(*pair, atol=1e-3 * max(1, np.abs(pair[0]).max())) for pair in pairs):
+        if not all(np.allclose(*pair, atol=tolerance * max(1, np.abs(pair[0]).max())) for pair in pairs):
             raise FlagpromptError(f"the ONNX graph of {scorer.model.source.name} doesn't give the model's own scores")
 
 
 def _rebuilt(predictor: Predictor, parts: Sequence[Scorer]) -> Predictor:
     """The same kind of predictor, made of the exported scorers."""
-    if isinstance(predictor, StackedPredictor):
-        remaining = iter(parts)
-        return replace(
-            predictor,
-            extractors=[[next(remaining) for _ in extractor] for extractor in predictor.extractors],
-            options=_EXACT,
-        )
+    exported = dict(zip(map(id, predictor.parts), parts, strict=True))
+    stages = [
+        replace(stage, extractors=[[exported[id(each)] for each in own] for own in stage.extractors], options=_EXACT)
+        for stage in stages_of(predictor)
+    ]
+    if isinstance(predictor, Cascade):
+        return replace(predictor, first=stages[0], second=stages[1], options=_EXACT)
+    if stages:
+        return stages[0]
     if isinstance(predictor, Ensemble):
         return replace(predictor, members=parts, options=_EXACT)
     return replace(

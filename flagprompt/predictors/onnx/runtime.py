@@ -73,7 +73,9 @@ class OnnxScorer(Scorer):
         self, records: Batch, options: ScoringOptions, advance: Advance, states: bool = False
     ) -> list[ScorerOutput]:
         if options.precision not in ("auto", "fp32") or options.device not in ("auto", "cpu"):
-            raise FlagpromptError("an exported run is scored in fp32 on the CPU; leave out --precision and --device")
+            raise FlagpromptError(
+                "an exported run is scored on the CPU, in fp32 or its own int8; leave out --precision and --device"
+            )
         if options.deepspeed_config is not None or (options.model_parallel_size or 1) > 1:
             raise FlagpromptError(
                 "an exported run isn't sharded; leave out --deepspeed-config and --model-parallel-size"

@@ -109,7 +109,7 @@ def test_held_out_scores_are_those_of_a_kernel_ridge_without_the_fold():
 
     folds = Folds.stratified(TASK, topical(30))
     feature = np.random.default_rng(0).normal(size=(30, 5)).astype(np.float32)
-    term, held_out = ridge.fit_ridge(Windowed.whole(feature), folds, is_embedding=True)
+    term, held_out, _ = ridge.fit_ridge(Windowed.whole(feature), folds, is_embedding=True)
     inputs, targets, fold = term.scaled(feature), folds.targets.toarray() - 1 / 3, folds.numbers == 0
     reference = KernelRidge(alpha=0.1, kernel="rbf", gamma=1)
     assert held_out[fold] == pytest.approx(reference.fit(inputs[~fold], targets[~fold]).predict(inputs[fold]), abs=0.01)

@@ -174,6 +174,12 @@ def test_the_batch_size_holds_while_fitting_and_predicting(monkeypatch):
     assert max(sizes) == 2
 
 
+def test_unlabeled_rows_are_refused_where_nothing_would_read_them(tiny, no_weights):
+    rows = [replace(row, label=(row.label,)) for row in topical(9)]
+    with pytest.raises(FlagpromptError, match="no use for --unlabeled"):
+        fit(new_task(list(TOPICS), is_multi=True), rows, model=tiny("roberta"), unlabeled=topical(60, seed=1))
+
+
 def test_a_named_encoder_is_self_trained_on_however_few_rows(tiny, caplog):
     with caplog.at_level("INFO", "flagprompt"):
         predictor = fit(TASK, topical(9), unlabeled=topical(9, seed=1), auto=AutoOptions(embedding_model=tiny("bert")))
@@ -186,7 +192,10 @@ def test_a_named_encoder_is_self_trained_on_however_few_rows(tiny, caplog):
         (TASK, {"auto": FAST, "prompt": PromptOptions(calibrate=True)}, "leave out --calibrate"),
         (TASK, {"auto": FAST, "prompt": PromptOptions(calibrate=False)}, "leave out --calibrate"),
         (TASK, {"auto": FAST, "prompt": PromptOptions(input_form="cloze")}, "--input-form"),
-        (TASK, {"model": "roberta", "unlabeled": topical(60, seed=1)}, "no use for --unlabeled"),
+        (TASK, {"model": "roberta", "distil": False}, "leave out --no-distil"),
+        (TASK, {"model": "roberta", "thorough": True}, "--thorough tries a larger"),
+        (TASK, {"auto": FAST, "thorough": True}, "--thorough tries a larger"),
+        (choice_task(), {"thorough": True}, "leave out --thorough"),
         (TASK, {"unlabeled": topical(9)}, "blank or repeats a labelled row"),
         (choice_task(), {"unlabeled": choice_rows()}, "no use for --unlabeled"),
         (choice_task(), {"prompt": PromptOptions(calibrate=False)}, "no label prior"),

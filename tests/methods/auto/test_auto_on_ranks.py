@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -33,6 +34,8 @@ with joining(), open(f"out-{os.environ['RANK']}", "w") as out, redirect_stdout(o
 def test_two_ranks_predict_and_evaluate_as_one_process_does(cli, tiny, write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fit(new_task(list(TOPICS)), topical(9), save_dir="run")
+    models = {"model": tiny("flan"), "embedding_model": tiny("xlm-roberta")}
+    replace(fit(new_task(list(TOPICS)), topical(60), **models), threshold=0.98).save("cascade")
     odd = [Example({"text": text}, "pet") for text in ("cat dog cat dog cat dog. one two. " * 70, "Я не могу войти")]
     write("rows.csv", as_csv(topical(20, seed=1) + odd))
     write("one.csv", as_csv(topical(1)))
@@ -41,6 +44,8 @@ def test_two_ranks_predict_and_evaluate_as_one_process_does(cli, tiny, write, tm
         ["evaluate", "--run", "run", "--data", "rows.csv", "--json", "--precision", "fp32"],
         ["predict", "--run", "run", "--data", "rows.csv", "--precision", "fp32"],
         ["predict", "--run", "run", "--data", "one.csv", "--precision", "fp32"],
+        ["predict", "--run", "cascade", "--data", "rows.csv", "--precision", "fp32"],
+        ["predict", "--run", "cascade", "--data", "one.csv", "--precision", "fp32"],
         ["predict", *by_names, "--data", "rows.csv", "--precision", "fp32"],
     ]
     with started([*torchrun(2), write("job.py", PROGRAM), json.dumps(commands)], tmp_path / "log") as job:

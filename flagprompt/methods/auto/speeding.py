@@ -1,0 +1,167 @@
+"""Makes a fitted run faster where that pays: with a student, or with an early exit after its cheapest encoder."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from flagprompt.methods.auto.candidates import Candidate
+from flagprompt.methods.auto.features import extract, reads_in_windows
+from flagprompt.methods.auto.learning import Teacher
+from flagprompt.methods.auto.student import Lesson, Student, teach
+from flagprompt.methods.auto.threshold import Gate, cost, cost_of_a_token, regrets, set_gate
+from flagprompt.methods.job import Job
+from flagprompt.predictors.base import Array, Predictor
+from flagprompt.predictors.cascade import LEAST_FIT, Cascade, must_pass_on
+from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.predictors.training_record import FirstStage
+from flagprompt.tasks import Example
+from flagprompt.utils.reporting import counted, log
+
+P = TypeVar("P", bound=Predictor)
+
+FEWEST_TO_TEACH, _FEWEST_A_LABEL, _MOST_TO_TEACH = 500, 10, 5000  # rows, labelled or not
+_FEWEST_FOR_AN_EXIT = 12
+_LEAST_SPEEDUP = 1.25
+
+
+class _Option(NamedTuple):
+    """A possible first stage."""
+
+    stage: StackedPredictor
+    gate: Gate
+    speedup: float
+    taught_on: int  # rows; 0 for an early exit
+    checked_on: int
+
+
+def cheapest_encoder(job: Job, candidates: Sequence[Candidate]) -> Candidate | None:
+    """The model that a first stage is made of. There is none for pairs, since an encoder reads their texts apart."""
+    if job.task.is_pair or not job.task.has_classes:
+        return None
+    encoders = [each for each in reversed(candidates) if not each.is_cloze]
+    encoders = [each for each in encoders if each.is_multilingual] or encoders
+    return min(encoders, key=lambda each: cost_of_a_token(each.extractor[0]), default=None)
+
+
+def can_teach(job: Job, encoder: Candidate, rows: Sequence[Example]) -> bool:
+    """Whether enough of the rows, and most of them, are short enough for a student to read whole."""
+    fewest = max(FEWEST_TO_TEACH, _FEWEST_A_LABEL * len(job.task.labels))
+    if len(rows := rows[:_MOST_TO_TEACH]) < fewest:
+        return False
+    is_whole = _is_read_whole(job, encoder, rows)
+    return bool(is_whole.sum() >= fewest and is_whole.mean() > 0.5)
+
+
+def student_alone(job: Job, teacher: Teacher, encoder: Candidate) -> StackedPredictor | None:
+    """What --fast gives where there are rows to teach on."""
+    if (taught := _taught(job, teacher, encoder)) is None:
+        return None
+    (stage, held_out, embeddings), rows, _ = taught
+    loss = regrets(job.task, stage.head.scores({"0.embedding": embeddings}), held_out.scores).mean()
+    speedup = _cost(job, teacher.predictor, held_out.rows) / _cost(job, stage, held_out.rows)
+    option = _Option(stage, Gate(0, 0, float(loss)), speedup, rows, len(held_out.rows))
+    return _recorded(stage, teacher, encoder, option)
+
+
+def cascaded(job: Job, teacher: Teacher, encoder: Candidate, teaches: bool) -> Predictor:
+    """The fastest cascade that ends in the teacher, or the teacher itself if none is much faster."""
+    second = teacher.predictor
+    share = cost(encoder.extractor, teacher.rows, reads_in_windows(job)) / _cost(job, second, teacher.rows)
+    best = _early_exit(job, teacher, encoder, share)
+    to_beat = best.speedup if best else 1
+    if teaches and 1 / (share + LEAST_FIT) >= _LEAST_SPEEDUP * to_beat:
+        student = _student(job, teacher, encoder, share)
+        if student and student.speedup >= max(_LEAST_SPEEDUP, to_beat):
+            best = student
+        elif student:
+            log.info("the student is left out, since it would pass on %.0f%% of the rows", 100 * student.gate.passed_on)
+    if best is None:
+        return second
+    cascade = Cascade(
+        task=job.task, options=second.options, first=best.stage, second=second, threshold=best.gate.threshold
+    )
+    return _recorded(cascade, teacher, encoder, best)
+
+
+def _early_exit(job: Job, teacher: Teacher, encoder: Candidate, share: float) -> _Option | None:
+    """A head on the frozen encoder, if it pays. `share` is the encoder's time over the teacher's."""
+    validation = teacher.folds.validation
+    if 1 / share < _LEAST_SPEEDUP or validation.is_one_shot or validation.testable.sum() < _FEWEST_FOR_AN_EXIT:
+        return None
+    is_long = ~_is_read_whole(job, encoder, [teacher.rows[index] for index in validation.rows[validation.testable]])
+    rest = 1 - share * (encoder in teacher.stack.candidates)  # the second stage is handed the encoder's features
+    if 1 / (share + is_long.mean() * rest) < _LEAST_SPEEDUP:
+        return None
+    stage, stack = teacher.alone(encoder)
+    gate = set_gate(job.task, *(each.held_out()[validation.testable] for each in (stack, teacher.stack)), is_long)
+    speedup = 1 / (share + gate.passed_on * rest)
+    return _Option(stage, gate, speedup, 0, len(is_long)) if speedup >= _LEAST_SPEEDUP else None
+
+
+def _student(job: Job, teacher: Teacher, encoder: Candidate, share: float) -> _Option | None:
+    if (taught := _taught(job, teacher, encoder)) is None:
+        return None
+    (stage, held_out, embeddings), rows, long = taught
+    results = stage.head.scored({"0.embedding": embeddings}, held_out.rows, np.zeros(len(held_out.rows), dtype=bool))
+    scores = np.stack([each.scores for each in results])
+    gate = set_gate(job.task, scores, held_out.scores, must_pass_on(results, embeddings.counts))
+    gate = gate._replace(passed_on=long + (1 - long) * gate.passed_on)
+    return _Option(stage, gate, 1 / (share + gate.passed_on), rows, len(scores))
+
+
+def _taught(job: Job, teacher: Teacher, encoder: Candidate) -> tuple[Student, int, float] | None:
+    """The student, how many rows it learnt from, and the share of the rows that are too long for it.
+
+    None if the teacher has answers for too few rows, as where most are in a language that it can't read.
+    """
+    validation, head = teacher.folds.validation, teacher.predictor.head
+    labelled = np.flatnonzero(validation.testable)[: _MOST_TO_TEACH - len(teacher.unlabeled)]
+    rows = [teacher.rows[index] for index in validation.rows[labelled]]
+    scores, fits = list(teacher.stack.held_out()[labelled]), [1.0] * len(rows)
+    is_readable = [True] * len(rows)
+    if teacher.unlabeled:
+        by_model = enumerate(teacher.unlabeled_features[each] for each in teacher.stack.candidates)
+        features = {f"{index}.{name}": found[name] for index, found in by_model for name in found}
+        for answer in head.scored(features, teacher.unlabeled, np.zeros(len(teacher.unlabeled), dtype=bool)):
+            scores.append(answer.scores)
+            fits.append(1 if answer.fit is None else answer.fit)
+            is_readable.append(answer.unread_language is None)
+        rows += teacher.unlabeled
+    is_whole = _is_read_whole(job, encoder, rows)
+    if len(used := np.flatnonzero(is_whole & np.array(is_readable, dtype=bool))) < FEWEST_TO_TEACH / 2:
+        return None
+    lesson = Lesson(rows, np.stack(scores), np.array(fits)).of(used)
+    log.info("teaching a student on %s; --no-distil skips this", counted(len(used), "row"))
+    embeddings = extract(job, [encoder], lesson.rows)[encoder]["embedding"].values
+    student = teach(job, encoder, lesson, embeddings, detects_ood=bool(len(head.held_out_ood_scores)))
+    return student, len(used) - len(student.held_out.rows), float(1 - is_whole.mean())
+
+
+def _is_read_whole(job: Job, encoder: Candidate, rows: Sequence[Example]) -> Array:
+    """[rows]: whether each is one window. With --max-length all are, since they are cut to one."""
+    records = encoder.extractor[0].strategy.encode([replace(row, label=None) for row in rows])
+    return np.array([not (record.cut and reads_in_windows(job)) for record in records], dtype=bool)
+
+
+def _cost(job: Job, predictor: StackedPredictor, rows: Sequence[Example]) -> float:
+    return sum(cost(extractor, rows, reads_in_windows(job)) for extractor in predictor.extractors)
+
+
+def _recorded(predictor: P, teacher: Teacher, encoder: Candidate, option: _Option) -> P:
+    """With the teacher's record of its training, whose estimate is lowered by what the first stage loses."""
+    record, loss = (teacher.predictor.training or {}).copy(), option.gate.loss
+    if estimate := record.get("estimate"):
+        value, low, high = (max(estimate[key] - loss, 0) for key in ("value", "low", "high"))
+        record["estimate"] = {**estimate, "value": value, "low": low, "high": high}
+    record["first_stage"] = FirstStage(
+        model=encoder.model_name,
+        taught_on=option.taught_on,
+        checked_on=option.checked_on,
+        passed_on=option.gate.passed_on if isinstance(predictor, Cascade) else None,
+        speedup=float(option.speedup),
+        loss=loss,
+    )
+    predictor.training = record
+    return predictor

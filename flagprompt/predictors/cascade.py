@@ -1,0 +1,185 @@
+"""An auto run in two stages: a cheap one answers first, and passes on the rows that it is unsure of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from flagprompt.cloze import Batch
+from flagprompt.options import ScoringOptions
+from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, log_sigmoid, log_softmax
+from flagprompt.predictors.stacked import FeatureExtractor, Head, StackedPredictor, part_indices
+from flagprompt.predictors.training_record import FirstStage
+from flagprompt.predictors.windows import WindowBatch
+from flagprompt.tasks import Example, Task
+from flagprompt.utils.launch import alone_unless_asked, current_launch
+from flagprompt.utils.reporting import counted, log
+
+# A row that is less typical than this to the first stage may fit no label, which is for the second to judge.
+LEAST_FIT = 0.05
+_FIRST = "first:"  # opens the stored keys of the first stage's head
+_ROWS_TO_HINT = 10_000  # teaching takes about as long as the full stage does for half as many
+
+
+@dataclass(kw_only=True)
+class Cascade(Predictor):
+    """Two stacked predictors, of which exactly one answers each row.
+
+    The first is a student that the second has taught, or a head on one of the second's own encoders.
+
+    Attributes:
+        first: The cheap stage, which reads every row.
+        second: The full stage. It is the run that there would be with no cascade.
+        threshold: A row is passed on if the first stage's two likeliest labels are closer than this in probability.
+    """
+
+    first: StackedPredictor
+    second: StackedPredictor
+    threshold: float
+
+    @property
+    def stages(self) -> tuple[StackedPredictor, StackedPredictor]:
+        return self.first, self.second
+
+    @property
+    def extractors(self) -> list[FeatureExtractor]:
+        """The second stage's, and then any that only the first has."""
+        return self.second.extractors + [each for each in self.first.extractors if self._in_second(each) is None]
+
+    @property
+    def parts(self) -> Sequence[Scorer]:
+        return [scorer for extractor in self.extractors for scorer in extractor]
+
+    def stored_head(self) -> tuple[list[list[int]], dict[str, Array]]:
+        scorers = [id(extractor[0]) for extractor in self.extractors]
+        first = self.first.head.tensors() | {
+            "extractors": np.array([scorers.index(id(extractor[0])) for extractor in self.first.extractors]),
+            "threshold": np.array([self.threshold]),
+        }
+        named = {_FIRST + name: array for name, array in first.items()}
+        return part_indices(self.extractors), self.second.head.tensors() | named
+
+    def encode(self, examples: Sequence[Example]) -> list[WindowBatch]:
+        """For the first stage only, as the second encodes just the rows that reach it."""
+        return self.first.encode(examples)
+
+    def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
+        batches = cast(Sequence[WindowBatch], encoded)
+        rows, counted = batches[0].rows, 0
+
+        def count(done: int) -> None:
+            nonlocal counted
+            counted += done
+            advance(done)
+
+        features = self.first.features(batches, options, count)
+        results = self.first.head.scored(features, rows, np.any([batch.cut for batch in batches], axis=0))
+        passed = self._agreed(np.flatnonzero(self._passes_on(results, batches[0].counts)), options)
+        if len(passed):
+            known = {
+                f"{index}.{name.partition('.')[2]}": feature.of_rows(passed)
+                for name, feature in features.items()
+                if (index := self._in_second(self.first.extractors[int(name.partition(".")[0])])) is not None
+            }
+            unsure = [rows[index] for index in passed]
+            own = self.second.encode(unsure)
+            found = self.second.features(own, options, count, known)
+            answers = self.second.head.scored(found, unsure, np.any([batch.cut for batch in own], axis=0))
+            for index, answer in zip(passed, answers, strict=True):
+                results[index] = answer
+        advance(len(rows) * len(self.parts) - counted)  # for the passes that were saved
+        return results
+
+    def passes_on(self, examples: Sequence[Example]) -> list[bool]:
+        """For each row, whether the second stage answers it."""
+        batches = self.first.encode(examples)
+        return self._passes_on(self.first.score(batches, self.options, lambda rows: None), batches[0].counts).tolist()
+
+    def _passes_on(self, results: Sequence[Scored], windows: Array) -> Array:
+        is_unsure = margins(self.task, np.stack([each.scores for each in results])) < self.threshold
+        return is_unsure | must_pass_on(results, windows)
+
+    def _agreed(self, passed: Array, options: ScoringOptions) -> Array:
+        """Ranks must pass on the same rows, even if their processors round a margin to both sides of the threshold."""
+        with alone_unless_asked(options):
+            if current_launch() is None or self.parts[0].is_exported:
+                return passed
+
+            from flagprompt.parallel.ranks import Ranks
+
+            return Ranks.join(options).on_main(lambda: passed)
+
+    def _in_second(self, extractor: FeatureExtractor) -> int | None:
+        return next((index for index, each in enumerate(self.second.extractors) if each[0] is extractor[0]), None)
+
+    def _length_limits(self) -> list[str]:
+        return self.second._length_limits()
+
+
+def probabilities(task: Task, scores: Array) -> Array:
+    """[rows, labels]"""
+    return np.exp(log_sigmoid(scores) if task.is_multi_label else log_softmax(scores))
+
+
+def margins(task: Task, scores: Array) -> Array:
+    """[rows]: the gap between the two likeliest labels, or in a multi-label task, between the least sure yes and no."""
+    shares = probabilities(task, scores)
+    if task.is_multi_label:
+        return np.abs(2 * shares - 1).min(axis=1)
+    return np.ptp(np.partition(shares, -2, axis=1)[:, -2:], axis=1)
+
+
+def must_pass_on(results: Sequence[Scored], windows: Array) -> Array:
+    """[rows]: whether the first stage's margin is not to be trusted: the row is long, foreign or unlike those it knows.
+
+    So it is always the second stage that pools windows, withholds a label for its language, or says "fits none".
+    """
+    is_odd = [each.unread_language or (each.fit is not None and each.fit < LEAST_FIT) for each in results]
+    return (windows > 1) | np.array(is_odd, dtype=bool)
+
+
+def stages_of(predictor: Predictor | None) -> Sequence[StackedPredictor]:
+    """An auto run's one or two stages. Any other predictor has none."""
+    if isinstance(predictor, Cascade):
+        return predictor.stages
+    return [predictor] if isinstance(predictor, StackedPredictor) else []
+
+
+def from_stored(
+    task: Task, options: ScoringOptions, extractors: list[FeatureExtractor], tensors: Mapping[str, Array]
+) -> StackedPredictor | Cascade:
+    """The auto run whose `stored_head` gave these tensors."""
+    first = {name.removeprefix(_FIRST): array for name, array in tensors.items() if name.startswith(_FIRST)}
+    head = Head.from_tensors({name: array for name, array in tensors.items() if not name.startswith(_FIRST)})
+    if not first:
+        return StackedPredictor(task=task, options=options, extractors=extractors, head=head)
+    own = [dict(enumerate(extractors))[index] for index in first.pop("extractors").tolist()]
+    threshold, used = first.pop("threshold").item(), {name.partition(".")[0] for name in head.terms}
+    return Cascade(
+        task=task,
+        options=options,
+        first=StackedPredictor(task=task, options=options, extractors=own, head=Head.from_tensors(first)),
+        second=StackedPredictor(task=task, options=options, extractors=extractors[: len(used)], head=head),
+        threshold=threshold,
+    )
+
+
+def first_stage_text(stage: FirstStage) -> str:
+    """What `train` says of it."""
+    name, checked = stage["model"], counted(stage["checked_on"], "held-out row")
+    who = f"a student, {name} taught on {counted(stage['taught_on'], 'row')}," if stage["taught_on"] else name
+    role = "alone" if stage["passed_on"] is None else f"first, and passes on about {stage['passed_on']:.0%} of the rows"
+    return (
+        f"{who} answers {role}: expect {stage['speedup']:.1f} times the speed of the chosen models, and "
+        f"{100 * stage['loss']:.1f} points less accuracy, going by {checked}"
+    )
+
+
+def hint_at_a_student(predictor: Predictor, rows: int) -> None:
+    """Before a long prediction, say so if the run lacks a student only for want of rows to teach it on."""
+    if rows >= _ROWS_TO_HINT and (predictor.training or {}).get("lacks_rows_to_teach"):
+        log.info(
+            "a student would label these %s several times as fast: train again with this file as --unlabeled",
+            counted(rows, "row"),
+        )
