@@ -20,7 +20,10 @@ CASES = {
         "auto.accuracy", "auto's accuracy on seven few-shot sets", "data only samples fast unlabeled precision"
     ),
     "setfit": Case(
-        "auto.against_setfit", "auto's speed and accuracy beside SetFit's", "data only precision environment"
+        "against_setfit.few_shot", "auto's speed and accuracy beside SetFit's", "data only precision environment"
+    ),
+    "many-rows": Case(
+        "against_setfit.many_rows", "The same with 2,000 labelled rows", "data only precision environment"
     ),
     "harder": Case(
         "auto.harder", "auto's accuracy on long texts and other languages", "data only rows unlabeled precision"

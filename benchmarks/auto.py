@@ -1,4 +1,4 @@
-"""The method auto on the few-shot sets: its accuracy, its speed beside SetFit's, and its flags for unknown labels."""
+"""The method auto on the few-shot sets: its accuracy, its languages, and its flags for unknown labels."""
 
 import random
 from collections.abc import Iterator
@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
-from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
 
-import flagprompt.methods.auto  # noqa: F401 (so that no timing includes the import)
-from benchmarks.context import BERT, Context
-from benchmarks.measuring import in_own_process, timed
-from benchmarks.peers import ask_peer
+from benchmarks.context import Context
 from flagprompt import Example, Task, fit, load_task, read_labelled
 from flagprompt.methods.auto.candidates import ENCODER_LANGUAGES
 from flagprompt.predictors.analysis import analyse
@@ -36,18 +33,16 @@ ENGLISH_BENCHMARKS = {
     "axb": "superglue/AX-b/AX-b.jsonl",
     "axg": "superglue/AX-g/AX-g.jsonl",
 }
-SETFIT_MODEL = "sentence-transformers/paraphrase-mpnet-base-v2"
-SETFIT_MOST_STEPS = {"banking77": 150, "goemotions": 150}
 
 
-def _load(context: Context, name: str, sample: int = 0) -> tuple[Task, list[Example], list[Example]]:
+def load_set(context: Context, name: str, sample: int = 0) -> tuple[Task, list[Example], list[Example]]:
     """A set's task, one of its training samples, and its test rows."""
     train = "train" if name == "goemotions" else f"train-{sample}"
-    task, rows = read_labelled(context.data / _folder(name) / f"{train}.csv")
-    return task, rows, context.read(task, f"{_folder(name)}/test.csv", context.rows)
+    task, rows = read_labelled(context.data / folder_of(name) / f"{train}.csv")
+    return task, rows, context.read(task, f"{folder_of(name)}/test.csv", context.rows)
 
 
-def _folder(name: str) -> str:
+def folder_of(name: str) -> str:
     return f"{'fewshot' if name in SINGLE_LABEL else 'harder' if name in HARDER else 'multilabel'}/{name}"
 
 
@@ -63,7 +58,7 @@ class Outcome(NamedTuple):
 def accuracy(context: Context) -> None:
     outcomes = {}
     for name in context.selected(SETS):
-        with _cached_model_outputs():
+        with cached_model_outputs():
             samples = range(context.samples if name in SINGLE_LABEL else 1)
             outcomes[name] = runs = [_fit_and_test(context, name, sample) for sample in samples]
         for sample, run in enumerate(runs):
@@ -83,14 +78,14 @@ def harder(context: Context) -> None:
 
 def languages(context: Context) -> None:
     """How many test rows get no label for their language. That needs no model, only the list of what a run reads."""
-    english = {name: _load(context, name)[2] for name in (*SETS, "imdb")}
+    english = {name: load_set(context, name)[2] for name in (*SETS, "imdb")}
     english |= {name: context.read(load_task(name), path) for name, path in ENGLISH_BENCHMARKS.items()}
     lost = {name: sum(bool(other_language(row)) for row in rows) for name, rows in english.items()}
     for name, rows in english.items():
         title = f"{name}: no label, of {len(rows):,} English rows"
         context.compare(title, lost[name] / len(rows), "{:.2%}", most=0.005)
     context.report("all English rows: no label", f"{sum(lost.values())} of {sum(map(len, english.values())):,}")
-    others = {name: _load(context, name)[2] for name in HARDER[1:]}
+    others = {name: load_set(context, name)[2] for name in HARDER[1:]}
     others["tnews"] = context.read(load_task("tnews"), "clue/tnews/dev.json")
     for name, rows in others.items():
         by_english = fmean(bool(other_language(row)) for row in rows)
@@ -100,9 +95,9 @@ def languages(context: Context) -> None:
 
 
 def _fit_and_test(context: Context, name: str, sample: int) -> Outcome:
-    task, train, test = _load(context, name, sample)
+    task, train, test = load_set(context, name, sample)
     has_unlabeled = context.unlabeled and name != "goemotions"
-    unlabeled = context.read(task, f"{_folder(name)}/unlabeled.csv") if has_unlabeled else ()
+    unlabeled = context.read(task, f"{folder_of(name)}/unlabeled.csv") if has_unlabeled else ()
     predictor = fit(task, train, unlabeled=unlabeled, **context.auto_options(context.fast))
     predictions, estimate = predictor.predict(test), predictor.training["estimate"]
     score = predictor.evaluate(test, predictions=predictions).metrics[task.metric_names[0]]
@@ -127,11 +122,13 @@ def _summarize(context: Context, name: str, runs: list[Outcome], is_single_label
 
 
 @contextmanager
-def _cached_model_outputs() -> Iterator[None]:
-    """The models are frozen, so a set's three runs need only one forward pass for each test row."""
+def cached_model_outputs() -> Iterator[None]:
+    """A set's runs share their frozen models, so these need only one forward pass for each row."""
     read, known = TorchScorer.read, {}
 
     def cached_read(scorer: TorchScorer, batch: Any, options: Any, advance: Any, states: bool = False) -> list[Any]:
+        if scorer.model.trained_as or scorer.model.source.revision is None:  # a student
+            return read(scorer, batch, options, advance, states)
         keys = [(scorer.model.source.name, states, (*row.before,), (*row.after,), row.answers) for row in batch.records]
         new = {key: row for key, row in zip(keys, batch.records, strict=True) if key not in known}
         known.update(zip(new, read(scorer, batch.of(new.values()), options, advance, states), strict=True))
@@ -141,64 +138,10 @@ def _cached_model_outputs() -> Iterator[None]:
         yield
 
 
-class Timing(NamedTuple):
-    score: float  # accuracy or micro-F1
-    fitting: float  # seconds, with the loading of the models
-    predicting: float
-
-
-def against_setfit(context: Context) -> None:
-    for name in context.selected(SETS):
-        task, train, test = _load(context, name)
-        context.report(f"{name}: test rows", str(len(test)))
-        default, fast = (
-            in_own_process(_time_auto, context, name, context.auto_options(is_fast), preloaded=context.smoke)
-            for is_fast in (False, True)
-        )
-        setfit = _time_setfit(context, name, task, train, test)
-        for who, timing in (("auto", default), ("auto --fast", fast), ("SetFit", setfit)):
-            if timing:
-                context.report(f"{name}, {who}", "{:.1%}; fitting {:.1f} s, predicting {:.1f} s".format(*timing))
-        if setfit:
-            title = f"{name}, times SetFit's speed"
-            context.compare(f"{title}: fitting", setfit.fitting / default.fitting, least=20)
-            context.compare(f"{title}: predicting", setfit.predicting / default.predicting, least=1)
-            context.compare(f"{title}: predicting with --fast", setfit.predicting / fast.predicting, least=3)
-
-
-def _time_auto(context: Context, name: str, options: dict[str, Any]) -> Timing:
-    task, train, test = _load(context, name)
-    predictor, fitting = timed(fit, task, train, **options)
-    predictions, predicting = timed(predictor.predict, test)
-    return Timing(predictor.evaluate(test, predictions=predictions).metrics[task.metric_names[0]], fitting, predicting)
-
-
-def _time_setfit(context: Context, name: str, task: Task, train: list[Example], test: list[Example]) -> Timing | None:
-    def targets(rows: list[Example]) -> list[Any]:
-        if task.is_multi_label:
-            return [[int(label in row.label) for label in task.labels] for row in rows]
-        return [task.labels.index(row.label) for row in rows]
-
-    answer = ask_peer(
-        context,
-        "setfit",
-        model=context.model(BERT) if context.smoke else SETFIT_MODEL,
-        multi_target_strategy="one-vs-rest" if task.is_multi_label else None,
-        max_steps=context.size(SETFIT_MOST_STEPS.get(name, -1), 2),
-        train={"text": [row.fields["text"] for row in train], "label": targets(train)},
-        texts=[row.fields["text"] for row in test],
-    )
-    if answer is None:
-        return None
-    pair = targets(test), answer["predictions"]
-    score = f1_score(*pair, average="micro") if task.is_multi_label else accuracy_score(*pair)
-    return Timing(score, answer["fit"], answer["predict"])
-
-
 def fits_none(context: Context) -> None:
     """Out-of-distribution detection: train without a quarter of the labels, and predict the two other samples."""
     for name in context.selected(("agnews", "trec", "emotion", "banking77")):
-        task, train, _ = _load(context, name)
+        task, train, _ = load_set(context, name)
         others = [row for sample in (1, 2) for row in task.read(context.data / f"fewshot/{name}/train-{sample}.csv")]
         held_out = random.Random(0).sample(task.labels, max(1, len(task.labels) // 4))
         known = [label for label in task.labels if label not in held_out]

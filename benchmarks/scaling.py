@@ -54,7 +54,7 @@ def run(context: Context) -> None:
 
 def _workloads(context: Context, texts: list[str]) -> dict[str, Workload]:
     rows, tiny = partial(_write, texts), ("--embedding-model", "model")
-    train_fast = partial(_train, *context.size(("--fast",), tiny))
+    train_fast = partial(_train, *context.size(("--fast", "--no-distil"), tiny))
 
     def two_rows_a_label(count: int) -> None:
         rows(2 * count, labels=[f"topic {number}" for number in range(count)])

@@ -96,7 +96,7 @@ class FitKeywords(TrainingKeywords, total=False):
     embedding_model: str | Sequence[str]
     """A sentence encoder for auto. Repeat it for several."""
     fast: bool
-    """Use only a small sentence encoder: several times as fast, and less accurate."""
+    """Predict with only a small sentence encoder: faster, and less accurate."""
     demonstrations: int
     """Solved rows of each label that are shown with every input."""
     repetitions: int
@@ -122,6 +122,10 @@ class FitKeywords(TrainingKeywords, total=False):
     """ipet: the share of the other models that label for one (lambda)."""
     mask_ratio: float
     """adapet: the most of an input that is masked."""
+    distil: bool
+    """auto: let a small model answer first, where that pays. From 500 rows, teaching it takes minutes."""
+    thorough: bool
+    """auto: also try a larger language model, and read more unlabeled rows. It is slower."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -153,7 +157,7 @@ class EstimatorParameters:
     embedding_model: str | Sequence[str] = ()
     """A sentence encoder for auto. Repeat it for several."""
     fast: bool = False
-    """Use only a small sentence encoder: several times as fast, and less accurate."""
+    """Predict with only a small sentence encoder: faster, and less accurate."""
     demonstrations: int = 0
     """Solved rows of each label that are shown with every input."""
     repetitions: int = 1
@@ -179,6 +183,10 @@ class EstimatorParameters:
     """ipet: the share of the other models that label for one (lambda)."""
     mask_ratio: float = 0.105
     """adapet: the most of an input that is masked."""
+    distil: bool = True
+    """auto: let a small model answer first, where that pays. From 500 rows, teaching it takes minutes."""
+    thorough: bool = False
+    """auto: also try a larger language model, and read more unlabeled rows. It is slower."""
     precision: Precision = "auto"
     """auto is bf16 where the hardware has it, else fp32. int8 only scores."""
     device: str = "auto"

@@ -203,7 +203,7 @@ class AutoOptions(Options):
     """
 
     embedding_model: tuple[str, ...] = option((), "A sentence encoder for auto. Repeat it for several.")
-    fast: bool = option(False, "Use only a small sentence encoder: several times as fast, and less accurate.")
+    fast: bool = option(False, "Predict with only a small sentence encoder: faster, and less accurate.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,6 +242,10 @@ class MethodOptions(Options):
         0.25, "ipet: the share of the other models that label for one (lambda).", above=0, most=1
     )
     mask_ratio: float = option(0.105, "adapet: the most of an input that is masked.", least=0, most=1)
+    distil: bool = option(
+        True, "auto: let a small model answer first, where that pays. From 500 rows, teaching it takes minutes."
+    )
+    thorough: bool = option(False, "auto: also try a larger language model, which takes four times as long.")
 
 
 @dataclass(frozen=True, kw_only=True)

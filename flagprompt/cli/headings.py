@@ -24,11 +24,11 @@ _HEADINGS = {
     DATA: FileOptions.names(),
     OUTPUT: DoubtOptions.names(),
     "The task, where no task file describes it": TaskOptions.names(),
-    "Sentence encoders": AutoOptions.names(),
+    "The method auto": AutoOptions.names() | {"distil", "thorough"},
     "Prompts": PromptOptions.names() | {"demonstrations"},
     _TRAINING: TrainingOptions.names() - {"overwrite", "seed"},
     "Adapters": {"peft", "lora_rank", "lora_alpha", "soft_tokens"},
-    _METHODS: MethodOptions.names() - {"demonstrations"},
+    _METHODS: MethodOptions.names() - {"demonstrations", "distil", "thorough"},
     "Dev evaluations, logs and checkpoints": {
         *("eval_interval", "best_metric", "log_interval", "tensorboard", "report_to"),
         *("save_interval", "keep_checkpoints", "resume"),

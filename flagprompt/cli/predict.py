@@ -55,6 +55,10 @@ def predict(
         refuse(doubt.changed(), "flags show only in a table (--out FILE.csv) or with --abstain")
     output = request.output(out, overwrite)
     rows, predictor = request.open(FileRows.check, with_labels=False, doubt=doubt)
+
+    from flagprompt.predictors.cascade import hint_at_a_student
+
+    hint_at_a_student(predictor, len(rows))
     doubts: Counter[str | None] = Counter()
     results = _counting(predictor.stream(rows, eager=out is None), doubts)
     lines = submission_lines(submission, predictor.task, results) if submission else json_lines(results, doubt.abstain)

@@ -41,6 +41,10 @@ def print_training(training: TrainingRecord) -> None:
             print(f"  {share:4.0%}  {title}")
     if training.get("left_out"):
         print(f"left out for adding nothing: {listing(training['left_out'])}")
+    if "first_stage" in training:
+        from flagprompt.predictors.cascade import first_stage_text
+
+        print(first_stage_text(training["first_stage"]))
     if estimate := training.get("estimate"):
         print(
             "estimated {metric}: {value:.2f} (95% interval {low:.2f} to {high:.2f}), "

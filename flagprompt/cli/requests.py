@@ -57,11 +57,11 @@ def check_descriptions(task: Task, task_options: TaskOptions) -> None:
 
 
 def _check_doubt(doubt: DoubtOptions, task: Task, run: Predictor | None = None) -> None:
-    from flagprompt.predictors.stacked import StackedPredictor
+    from flagprompt.predictors.cascade import stages_of
 
     if task.is_regression:
         refuse(doubt.changed(), "a regression has no probabilities by which to flag a row")
-    if not (isinstance(run, StackedPredictor) and len(run.head.held_out_ood_scores)):
+    if not any(len(stage.head.held_out_ood_scores) for stage in stages_of(run)):
         refuse(doubt.changed().keys() & {"min_fit"}, "only an auto run from ten rows or more can flag 'fits none'")
 
 

@@ -32,14 +32,13 @@ class Traits(NamedTuple):
 
 _RUN = frozenset({"seed", "save_dir", "overwrite"})
 _FROZEN = _RUN | PromptOptions.names()
+_AUTO = AutoOptions.names() | {"distil", "thorough"}
 _TRAINED = TrainingOptions.names() | PromptOptions.names()
 _PET = _TRAINED - {"calibrate"} | {"repetitions", "weighting", "alpha", "temperature", "student"}
 _PET |= {"student_steps", "student_lr"}
 
 METHODS = {
-    "auto": Traits(
-        "auto", _FROZEN | AutoOptions.names() | {"precision", "device", "batch_size"}, "together", unlabeled="may learn"
-    ),
+    "auto": Traits("auto", _FROZEN | _AUTO | {"precision", "device", "batch_size"}, "together", unlabeled="may learn"),
     "zero-shot": Traits(
         "zero_shot", _FROZEN | ScoringOptions.names() | {"demonstrations"}, "one", unlabeled="calibrates"
     ),

@@ -6,7 +6,7 @@ import numpy as np
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.predictors.base import Predictor, log_softmax
-from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.predictors.cascade import stages_of
 from flagprompt.tasks import Example, Task
 from flagprompt.tasks.sampling import sample_rows
 from flagprompt.utils.reporting import progress
@@ -45,7 +45,7 @@ def calibrate(predictor: Predictor, rows: Sequence[Example] = ()) -> None:
 
 def uncalibrate(predictor: Predictor) -> None:
     """Go back to the raw scores."""
-    if isinstance(predictor, StackedPredictor):
+    if stages_of(predictor):
         raise FlagpromptError("an auto run's calibration is settled when it is trained, and can't be changed here")
     for scorer in predictor.parts:
         scorer.calibration = None

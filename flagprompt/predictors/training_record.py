@@ -21,6 +21,17 @@ class ChosenModel(TypedDict):
     shares: dict[str, float]
 
 
+class FirstStage(TypedDict):
+    """The small model that answers first in an auto run, and how it did on held-out rows."""
+
+    model: str
+    taught_on: int  # the rows that it was fine-tuned on; 0 if it is frozen
+    checked_on: int
+    passed_on: float | None  # the share of the rows that go on to the other models; None if it answers alone
+    speedup: float  # over those models alone, reckoned from their sizes
+    loss: float  # the accuracy, or micro-F1, that it is expected to give up
+
+
 class Stage(TypedDict):
     """One of PET's teachers, their ensemble or the student, with the task's metrics on the rows that were given."""
 
@@ -60,6 +71,10 @@ class TrainingRecord(TypedDict, total=False):
     """auto: the models that it kept."""
     left_out: list[str]
     """auto: the models that added nothing."""
+    first_stage: FirstStage
+    """auto: the student, or the encoder with an early exit, if the run has one."""
+    lacks_rows_to_teach: bool
+    """auto: set if more unlabeled rows would give it a student."""
     estimate: Estimate | None
     """auto: how well it is likely to do. None if most labels have only one row."""
     estimator: dict[str, Any]

@@ -113,6 +113,9 @@ TRIALS = {
     "--model": Trial("other-model"),
     "--embedding-model": Trial("other-model"),
     "--fast": Trial(against="--embedding-model encoder", given="--model ~ --embedding-model ~"),
+    "--distil": Trial(against="--no-distil", file="many.csv", shows_in="passes"),
+    "--thorough": Trial(given="--model ~ --embedding-model ~", shows_in="passes"),
+    "--int8": Trial(),
     "--pattern": Trial("1", refusal="no ..pvps"),
     "--calibrate": Trial(against="--no-calibrate", refusal="calibration"),
     "--max-length": Trial("9"),
@@ -214,6 +217,7 @@ def write_rows():
         "notes": pandas.DataFrame({"note": rows.text, "remark": other.text + " and the rain was very wet"}),
         "pairs": pandas.DataFrame({"sentence1": rows.text, "sentence2": other.text, "label": rows.label}),
         "half-done": other.assign(verdict=[None] * 3 + ["positive"] * (len(rows) - 3)),
+        "many": pandas.concat([labelled, pandas.DataFrame({"text": [f"good {number}" for number in range(500)]})]),
         "accents": rows.assign(text=rows.text + " café"),
     }
     for name, table in tables.items():
@@ -239,6 +243,8 @@ def project(tiny, tmp_path_factory):
         Path("encoder/1_Pooling").mkdir()
         Path("encoder/1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
         patch.setattr("flagprompt.methods.auto.candidates.SMALL_ENCODER", str(folder / "other-model"))
+        for constant, name in (("LANGUAGE_MODEL", "other-t5"), ("LARGE_LANGUAGE_MODEL", "t5"), ("ENCODER", "encoder")):
+            patch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(folder / name))
         # Typer would build all the commands' flags anew for each of these hundreds of calls.
         patch.setattr(typer.main, "get_command", cache(typer.main.get_command))
         write_rows()

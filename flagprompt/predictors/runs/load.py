@@ -1,6 +1,7 @@
 """Opens a run folder. An exported one needs no torch."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -11,12 +12,13 @@ from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy, p
 from flagprompt.errors import FlagpromptError
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Array, Predictor, Scorer
+from flagprompt.predictors.cascade import from_stored, stages_of
 from flagprompt.predictors.ensemble import Ensemble
 from flagprompt.predictors.languages import legacy_languages
 from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_legacy_pooling
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
-from flagprompt.predictors.stacked import Head, StackedPredictor
+from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import PVP, Task
 
@@ -62,17 +64,13 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
     ]
     predictor: Predictor = parts[0] if len(parts) == 1 else Ensemble(task=task, options=options, members=parts)
     if manifest.head is not None:
-        predictor = StackedPredictor(
-            task=task,
-            options=options,
-            extractors=[[parts[index] for index in indices] for indices in manifest.head.extractors],
-            head=_from_tensors(folder / manifest.head.file, Head.from_tensors),
-        )
+        extractors = [[parts[index] for index in indices] for indices in manifest.head.extractors]
+        predictor = _from_tensors(folder / manifest.head.file, partial(from_stored, task, options, extractors))
     if manifest.format == 1 and isinstance(predictor, StackedPredictor):
         settle_legacy_pooling(predictor, folder)
         predictor.head.languages = legacy_languages([stored.name for stored in manifest.models], manifest.training)
-    if max_length is not None and isinstance(predictor, StackedPredictor):
-        predictor.head.in_windows = False
+    for stage in stages_of(predictor) if max_length is not None else ():
+        stage.head.in_windows = False
     predictor.temperature = manifest.temperature
     predictor.training = cast("TrainingRecord | None", manifest.training)
     if manifest.trained_rows is not None:
