@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from flagprompt.cli.flags import Overwrite
+from flagprompt.cli.flags import Overwrite, refuse
 from flagprompt.utils.reporting import log
 
 
@@ -16,6 +16,7 @@ def export(
     merge: Annotated[
         bool, typer.Option("--merge", help="Write a plain run, with LoRA or IA3 folded into its weights, and no ONNX.")
     ] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Keep the matrices in 8 bits, for smaller graphs.")] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a run as ONNX, so that it predicts without torch, or merge its adapter."""
@@ -23,5 +24,9 @@ def export(
     from flagprompt.predictors.runs.load import load_run
     from flagprompt.predictors.runs.merge import merge_adapter
 
-    (merge_adapter if merge else export_onnx)(load_run(run), out, overwrite)
+    if merge:
+        refuse(["int8"] * int8, "--merge writes no ONNX; export the merged run afterwards")
+        merge_adapter(load_run(run), out, overwrite)
+    else:
+        export_onnx(load_run(run), out, overwrite, int8=int8)
     log.info("exported to %s; give that folder to --run", out)

@@ -72,6 +72,10 @@ def predict(
 
     output = request.output(out, overwrite)
     rows, predictor = request.open(read, with_labels=False, doubt=doubt)
+
+    from flagprompt.predictors.cascade import hint_at_a_student
+
+    hint_at_a_student(predictor, len(rows))
     doubts: Counter[str | None] = Counter()
     results = _counting(predictor.stream(rows, eager=out is None), doubts)
     lines = submission_lines(submission, predictor.task, results) if submission else json_lines(results, doubt.abstain)

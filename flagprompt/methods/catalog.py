@@ -32,6 +32,7 @@ class Traits(NamedTuple):
 
 _RUN = frozenset({"seed", "save_dir", "overwrite"})
 _FROZEN = _RUN | PromptOptions.names()
+_AUTO = AutoOptions.names() | {"distil", "thorough"}
 _SPREAD = {"device_map", "max_memory"}
 _TRAINED = (TrainingOptions.names() - _SPREAD) | PromptOptions.names()
 _PET = _TRAINED - {"calibrate"} | {"repetitions", "weighting", "alpha", "temperature", "student"}
@@ -40,7 +41,7 @@ _PET |= {"student_steps", "student_lr"}
 METHODS = {
     "auto": Traits(
         "auto",
-        _FROZEN | AutoOptions.names() | _SPREAD | {"precision", "device", "batch_size", "quantization"},
+        _FROZEN | _AUTO | _SPREAD | {"precision", "device", "batch_size", "quantization"},
         "together",
         unlabeled="may learn",
     ),
