@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 # Where torch comes from. On a machine with no GPU, https://download.pytorch.org/whl/cpu saves gigabytes.
 TORCH_INDEX ?=

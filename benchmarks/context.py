@@ -5,14 +5,13 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from benchmarks import ROOT
 
 if TYPE_CHECKING:
     from flagprompt import Example, Task
 
-T = TypeVar("T")
 
 ROBERTA, ROBERTA_LARGE = "FacebookAI/roberta-base", "FacebookAI/roberta-large"
 BERT, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
@@ -42,7 +41,7 @@ class Context:
     out: Path | None = None
     dry_run: bool = False
 
-    def size(self, full: T, smoke: T) -> T:
+    def size[T](self, full: T, smoke: T) -> T:
         return smoke if self.smoke else full
 
     def model(self, name: str) -> str:
@@ -60,7 +59,7 @@ class Context:
         models = {"embedding_model": self.model(BERT)} if self.smoke else {"fast": fast}
         return models | {"precision": self.precision}
 
-    def read(self, task: "Task", path: str, most: int | None = None) -> "list[Example]":
+    def read(self, task: Task, path: str, most: int | None = None) -> list[Example]:
         """The first rows of a file in the data folder."""
         return task.read(self.data / path)[: self.size(most, min(most or _SMOKE_ROWS, _SMOKE_ROWS))]
 
@@ -70,7 +69,7 @@ class Context:
             sys.exit(f"error: this case has no part {name!r}; it has {', '.join(names)}")
         return [name for name in names if not self.only or name in self.only]
 
-    def run_parts(self, parts: Mapping[str, Callable[["Context"], None]]) -> None:
+    def run_parts(self, parts: Mapping[str, Callable[[Context], None]]) -> None:
         for name in self.selected(parts):
             parts[name](self)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,7 +18,6 @@ import transformers
 import flagprompt.cli
 from flagprompt.models.hardware import has_bf16
 
-T = TypeVar("T")
 CPU_HAS_BF16 = has_bf16(torch.device("cpu"))
 _PRELOADED = ["flagprompt.classifier", "flagprompt.methods.auto", "transformers.models.bert.modeling_bert", __name__]
 
@@ -34,7 +33,7 @@ def silence_logs() -> None:
     logging.getLogger().addHandler(logging.NullHandler())  # flagprompt prints no log if the program has a handler
 
 
-def timed(function: Callable[..., T], *arguments: Any, **keywords: Any) -> tuple[T, float]:
+def timed[T](function: Callable[..., T], *arguments: Any, **keywords: Any) -> tuple[T, float]:
     """A call's result and its seconds."""
     start = time.perf_counter()
     return function(*arguments, **keywords), time.perf_counter() - start
@@ -60,7 +59,7 @@ class Cost(NamedTuple):
         return self.peak_mb - self.start_mb
 
 
-def in_own_process(function: Callable[..., T], *arguments: Any, preloaded: bool = True) -> T:
+def in_own_process[T](function: Callable[..., T], *arguments: Any, preloaded: bool = True) -> T:
     """Make a call in a new process, where no earlier call has taken memory or warmed a cache.
 
     With `preloaded`, the process is forked from one that has imported the libraries, which leaves their cost out.

@@ -172,7 +172,7 @@ class Client(NamedTuple):
     writer: asyncio.StreamWriter
 
     @classmethod
-    async def to(cls, server: Server) -> "Client":
+    async def to(cls, server: Server) -> Client:
         return cls(*await asyncio.open_connection("127.0.0.1", server.port))
 
     async def post(self, body: bytes) -> tuple[int, bytes]:

@@ -137,7 +137,7 @@ class FitKeywords(TrainingKeywords, total=False):
     distil: bool
     """auto: let a small model answer first, where that pays. From 500 rows, teaching it takes minutes."""
     thorough: bool
-    """auto: also try a larger language model, and read more unlabeled rows. It is slower."""
+    """auto: also try a larger language model, which takes four times as long."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -200,7 +200,7 @@ class EstimatorParameters:
     distil: bool = True
     """auto: let a small model answer first, where that pays. From 500 rows, teaching it takes minutes."""
     thorough: bool = False
-    """auto: also try a larger language model, and read more unlabeled rows. It is slower."""
+    """auto: also try a larger language model, which takes four times as long."""
     precision: Precision = "auto"
     """auto is bf16 where the hardware has it, else fp32. int8 only scores."""
     device: str = "auto"

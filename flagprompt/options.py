@@ -134,7 +134,7 @@ class FileOptions(Options):
             raise unknown("separator", self.separator, [*SEPARATORS, "another mark"])
         try:
             "".encode(self.encoding or "utf-8")
-        except (LookupError, UnicodeError):
+        except LookupError, UnicodeError:
             raise FlagpromptError(f"unknown encoding {self.encoding!r}; use a name such as utf-8 or cp1252") from None
 
 

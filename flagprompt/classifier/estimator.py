@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -29,8 +29,6 @@ from flagprompt.predictors.explaining.explanation import Explanation
 from flagprompt.predictors.sharing.upload import Pushable
 from flagprompt.tasks import Example, Prediction, Task, load_task, sample_shots
 from flagprompt.tasks.data.infer_task import task_for_labels
-
-Group = TypeVar("Group", bound=Options)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -243,7 +241,7 @@ class ClozeClassifier(Pushable, ClassifierMixin, BaseEstimator, EstimatorParamet
         self.predictor_.doubt = self._options(DoubtOptions)
         return self.predictor_
 
-    def _options(self, group: type[Group]) -> Group:
+    def _options[Group: Options](self, group: type[Group]) -> Group:
         return group.picked(self.get_params())
 
     def _examples(self, task: Task, X: Any) -> Sequence[Example]:

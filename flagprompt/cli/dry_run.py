@@ -54,7 +54,7 @@ class DryRun:
         print(_verdict(found))
 
 
-def _verdict(found: "MemoryEstimate") -> str:
+def _verdict(found: MemoryEstimate) -> str:
     room = f"{_gigabytes(found.capacity)}, with a tenth kept free"
     if found.fits:
         return f"it fits in {room}"

@@ -101,7 +101,7 @@ def _as_ordered(task: Task) -> Task:
     return structs.replace(task, ordered=True)
 
 
-def _log_notes(task: Task, evaluation: "Evaluation") -> None:
+def _log_notes(task: Task, evaluation: Evaluation) -> None:
     name, majority = task.metric_names[0], evaluation.majority
     if majority is not None and evaluation.metrics[name] < majority["metrics"].get(name, -1):
         log.warning("its %s is below that of always giving the commonest label", name)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import Field, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
@@ -15,8 +15,6 @@ from flagprompt.errors import FlagpromptError, listing
 from flagprompt.options import DEFAULT_MODEL, Options, ScoringOptions
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import as_flag
-
-T = TypeVar("T")
 
 TaskName = Annotated[str | None, typer.Option("--task", metavar="TASK", help="A built-in task's name, or a TOML file.")]
 ModelName = Annotated[
@@ -80,7 +78,7 @@ def check_timeout(options: ScoringOptions) -> None:
         refuse(options.changed().keys() & {"rank_timeout"}, "without a launcher there are no ranks to wait for")
 
 
-def with_option_groups(command: Callable[..., T]) -> Callable[..., T]:
+def with_option_groups[T](command: Callable[..., T]) -> Callable[..., T]:
     """Wrap a command so that each of its dataclass parameters becomes one flag for each field.
 
     Typer reads the wrapper's signature. The wrapper builds the dataclasses from the flags, and calls the command.
@@ -114,7 +112,7 @@ def _builder(group: Any, without: Collection[str] = ()) -> Callable[..., Any]:
     return _with_signature(lambda **values: group.picked(values), flags)
 
 
-def _with_signature(function: Callable[..., T], parameters: list[inspect.Parameter]) -> Callable[..., T]:
+def _with_signature[T](function: Callable[..., T], parameters: list[inspect.Parameter]) -> Callable[..., T]:
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return function

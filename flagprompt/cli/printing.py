@@ -1,7 +1,5 @@
 """Results as text for people."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

@@ -1,13 +1,11 @@
 """Turns a command's flags into its rows and its predictor."""
 
-from __future__ import annotations
-
 import csv
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from flagprompt.cli.flags import (
     DataFile,
@@ -40,8 +38,6 @@ from flagprompt.utils.storage import Output
 
 if TYPE_CHECKING:
     from flagprompt.predictors.base import Predictor
-
-Rows = TypeVar("Rows", bound=Iterable[Example])
 
 
 def named_task(name: str, task_options: TaskOptions) -> Task:
@@ -126,7 +122,7 @@ class Request:
         files = [self.data, self._run_folder, self.task_name, config if isinstance(config, Path) else None]
         return Output(path, overwrite, [*files, *(self.unlabeled or []), *models])
 
-    def open(
+    def open[Rows: Iterable[Example]](
         self, read: Callable[[FileRows], Rows], with_labels: bool, doubt: DoubtOptions | None = None
     ) -> tuple[Rows, Predictor]:
         """The rows that `read` makes of the data file, and the predictor.

@@ -1,12 +1,10 @@
 """Tokenized examples and batches of them, in a form that is the same for every model family."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 from flagprompt.tasks import PVP
 from flagprompt.tasks.kinds import Kind, OfAKind
@@ -17,7 +15,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Answer = tuple[int, ...]  # token ids
-Array = TypeVar("Array")
 
 
 @dataclass(slots=True)  # not frozen, which would make it several times slower to build
@@ -107,7 +104,7 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def yes_scores(log_shares: Array, labels: int) -> Array:
+def yes_scores[Array](log_shares: Array, labels: int) -> Array:
     """Turn log-softmax scores over the labels into one independent logit for each, for a multi-label task.
 
     Several right labels must share one blank's probability. So a logit is 0 where its label has a quarter of that, or

@@ -82,7 +82,7 @@ class MethodEntry(Settings, kw_only=True):
         """The options that are keyword arguments of a user's `function`. It must need no others."""
         try:
             signature = inspect.signature(function)  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # a built-in method, or a function that is written in C
+        except TypeError, ValueError:  # a built-in method, or a function that is written in C
             return frozenset()
         given, parameters = self.options.keys() | self.candidates.keys(), list(signature.parameters.values())
         own = {each.name for each in parameters[1:] if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}

@@ -38,7 +38,7 @@ class Key(NamedTuple):
     machine: str  # a hash of the hardware, or a random one if anything can't be known, so that nothing is reused
 
     @classmethod
-    def of(cls, work: Any, hardware: Any, is_certain: bool = True) -> "Key":
+    def of(cls, work: Any, hardware: Any, is_certain: bool = True) -> Key:
         return cls(digest(work), digest(hardware)[:8] if is_certain else secrets.token_hex(4))
 
     def __str__(self) -> str:
@@ -71,7 +71,7 @@ def weights_of(name: str) -> str | None:
     try:
         source = fetch(name, weights=False)
         return source.revision or fingerprint(source.folder)
-    except (FlagpromptError, OSError):
+    except FlagpromptError, OSError:
         return None
 
 

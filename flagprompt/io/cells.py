@@ -29,7 +29,7 @@ class Table:
     copy: Any = None  # the temporary file with what came through a pipe; it is deleted with the table
 
     @classmethod
-    def of(cls, format: str, rows: Callable[[], Iterator[Row]]) -> "Table":
+    def of(cls, format: str, rows: Callable[[], Iterator[Row]]) -> Table:
         """A table of rows that each name their own cells."""
         names: dict[str, Any] = {}
         for row in rows():
@@ -38,7 +38,7 @@ class Table:
         return cls(format, list(names), rows)
 
     @classmethod
-    def under(cls, header: Sequence[Any], format: str, lines: Callable[[], Iterator[Line]], unit: str) -> "Table":
+    def under(cls, header: Sequence[Any], format: str, lines: Callable[[], Iterator[Line]], unit: str) -> Table:
         """A table of the lines under a header."""
         columns, header = unique_names(header), list(header)
         width = max((index + 1 for index, name in enumerate(header) if as_text(name).strip()), default=0)

@@ -21,7 +21,7 @@ def with_weights(rows: Sequence[Example], sample_weight: Any) -> Sequence[Exampl
         return rows
     try:
         weights = np.array([row.weight for row in rows] if sample_weight is None else sample_weight, dtype=float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise FlagpromptError(f"sample_weight must be a number for each row, not {sample_weight!r:.60}") from None
     if weights.shape != (len(rows),):
         raise FlagpromptError(

@@ -46,7 +46,7 @@ def read_adapter(folder: Path) -> dict[str, Tensor]:
     for path in tensor_files(folder) or [folder / PEFT_FILE]:
         try:
             found = load_file(path)
-        except (OSError, SafetensorError):
+        except OSError, SafetensorError:
             raise FlagpromptError(f"{path} is missing or damaged") from None
         for name, tensor in found.items():
             own = re.sub(_ADAPTER_TENSOR, r".\1.default", name.removeprefix(_PREFIX))

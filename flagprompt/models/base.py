@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,6 @@ from flagprompt.utils.encoder_config import network_folder
 from flagprompt.utils.hub import Source
 from flagprompt.utils.memory import release
 
-T = TypeVar("T")
 _MOST_CACHED = 8
 _PEFT_TASKS = {"head": "SEQ_CLS", "causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}  # by a model's kind or family
 
@@ -52,7 +51,7 @@ class ClozeOutput:
     context: Tensor | None = None  # [examples, width]: the mean of an encoder's states; it comes with `states`
 
     @classmethod
-    def of(cls, batch: Batch, scores: Tensor, **extras: Any) -> "ClozeOutput":
+    def of(cls, batch: Batch, scores: Tensor, **extras: Any) -> ClozeOutput:
         valid = padded([[True] * len(record.answers) for record in batch.records], False, scores.device)
         return cls(scores.masked_fill(~valid, -torch.inf), valid, **extras)
 
@@ -242,7 +241,7 @@ class Model(nn.Module, ABC):
         self._adapter_weights = trained_parameters(network) if placement is None else {}
         self._cache, self._is_placed = {}, False
 
-    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """Memoize something that is computed from the weights, such as their int8 copy, until they change."""
         versions = [parameter._version for parameter in self.network.parameters()]
         if (known := self._cache.get(key)) is None or known[0] != versions:

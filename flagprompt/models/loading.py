@@ -91,7 +91,7 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
             network, report = read(dtype)
             if not _restore(network, others, report["unexpected_keys"]):
                 network, report = read(reduce(torch.promote_types, (each.dtype for each in others.values()), dtype))
-    except (MemoryError, torch.OutOfMemoryError):
+    except MemoryError, torch.OutOfMemoryError:
         raise
     except Exception as error:  # safetensors, pickle and zip each raise their own
         raise FlagpromptError(f"its weights can't be loaded: {first_line(error)}") from None

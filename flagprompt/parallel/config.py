@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from flagprompt.errors import FlagpromptError, first_line, listing, located
 from flagprompt.io.text_files import read_text
@@ -13,8 +13,6 @@ from flagprompt.parallel.config_keys import PASSED_ON, check_keys
 from flagprompt.utils.dry_run import planned_ranks
 from flagprompt.utils.launch import current_launch
 from flagprompt.utils.reporting import log
-
-O = TypeVar("O", bound=ScoringOptions)  # noqa: E741
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _USUAL_DECAY_PEAK = 1e-3  # DeepSpeed's WarmupDecayLR rises to this, whatever the optimizer's rate
@@ -77,7 +75,7 @@ class Config:
                 zero.setdefault(new, {"device": "cpu"})
         return zero
 
-    def settle(self, options: O) -> O:
+    def settle(self, options: Given) -> Given:
         """The options, with the config's values for those that are not set. Where both set a value, the option wins."""
         with located(self.name):
             offered, given = self.as_options(options), options.changed()

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed as dist
@@ -17,8 +17,6 @@ from flagprompt.models import Hardware
 from flagprompt.options import ScoringOptions
 from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.utils.launch import Launch, alone_unless_asked, current_launch, has_failed
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """All-gather a picklable value: every rank's, in order."""
         values = [value] * self.size
         if self.size > 1:
@@ -69,7 +67,7 @@ class Ranks:
         assert tensor is not None
         return tensor
 
-    def everywhere(self, work: Callable[[], T]) -> list[T]:
+    def everywhere[T](self, work: Callable[[], T]) -> list[T]:
         """Do the work on every rank, and gather the results. An error on one is raised on all, so that none hangs."""
         if self.size == 1:
             return [work()]
@@ -83,13 +81,13 @@ class Ranks:
             raise FlagpromptError(message)
         return list(results)
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_main[T](self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result."""
         result: Any = self.everywhere(work if self.is_main else lambda: None)[0]
         return result
 
     @contextmanager
-    def main_holds(self, manager: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+    def main_holds[T](self, manager: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
         """Rank 0 enters a context for all. It leaves it only once every rank has reached the block's end."""
         with ExitStack() as stack:
             yield self.on_main(lambda: stack.enter_context(manager()))

@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 
@@ -20,7 +19,6 @@ from flagprompt.parallel.shards import Shards
 from flagprompt.parallel.watchdog import watching_ranks
 from flagprompt.tasks import PVP
 
-T = TypeVar("T")
 Advance = Callable[[int], None]  # is told how many more rows are done
 
 
@@ -52,7 +50,7 @@ def score_on_ranks(model: Model, records: Batch, options: ScoringOptions, advanc
         return in_order(ranks.gather(own))
 
 
-def read_share(
+def read_share[T](
     model: Model,
     records: Batch,
     ranks: Ranks,
@@ -72,7 +70,7 @@ def read_share(
     return dict(zip(own, results, strict=True)) if place == 0 else {}
 
 
-def in_order(shares: Sequence[dict[int, T]]) -> list[T]:
+def in_order[T](shares: Sequence[dict[int, T]]) -> list[T]:
     """All the ranks' results of `read_share`, in the records' order."""
     merged = {index: row for share in shares for index, row in share.items()}
     return [merged[index] for index in range(len(merged))]

@@ -1,7 +1,5 @@
 """`Predictor`, which turns label scores into predictions and metrics, and `Scorer`, of which predictors are made."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized

@@ -95,7 +95,7 @@ class Cascade(Predictor):
 
     def evidence(self, examples: Sequence[Example]) -> list[Evidence]:
         first, second = (replace(stage, options=self.options).evidence(examples) for stage in self.stages)
-        return list(map(staged_evidence, first, second, self.passes_on(examples)))
+        return list(map(staged_evidence, first, second, self.passes_on(examples), strict=True))
 
     def passes_on(self, examples: Sequence[Example]) -> list[bool]:
         """For each row, whether the second stage answers it."""

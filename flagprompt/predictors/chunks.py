@@ -3,18 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice, repeat
-from typing import TypeVar
 
 from flagprompt.tasks import Example
-
-Encoded = TypeVar("Encoded")
 
 # Enough rows to find batches of like length, and few enough to keep memory flat.
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 500_000
 _EAGER_SIZES = (1, 16, 128)
 
 
-def encoded_chunks(
+def encoded_chunks[Encoded](
     examples: Iterator[Example], encode: Callable[[Sequence[Example]], Encoded], eager: bool = False
 ) -> Iterator[tuple[list[Example], Encoded]]:
     """Each chunk, with what `encode` makes of it. If `eager`, the first chunks are small."""

@@ -72,7 +72,7 @@ class Head:
     labels_compete: Array = field(default_factory=lambda: np.zeros(1, dtype=bool))
     in_windows: bool = False  # whether a long row is read in windows, or else cut
     languages: frozenset[str] | None = None  # those that its models read, as ISO 639 codes; None for any
-    fallback: "Head | None" = None  # a head on the multilingual models alone, for rows in other languages
+    fallback: Head | None = None  # a head on the multilingual models alone, for rows in other languages
     ordinal: Array | None = None  # for ordered labels: see `on_scale`
 
     def scores(self, features: Features) -> Array:
@@ -87,7 +87,7 @@ class Head:
         p_values = self.p_values(features, scores)
         fits = [None] * len(rows) if p_values is None else p_values.tolist()
         unread = [None if self.languages is None else other_language(row, self.languages) for row in rows]
-        own = list(map(Scored, scores, cut.tolist(), fits, unread))
+        own = list(map(Scored, scores, cut.tolist(), fits, unread, strict=True))
         if self.fallback is None or not any(unread):
             return own
         others = self.fallback.scored(features, rows, cut)

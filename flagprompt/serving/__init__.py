@@ -1,7 +1,5 @@
 """A predictor behind HTTP, with FastAPI and uvicorn. They are imported on first use, as they come with an extra."""
 
-from __future__ import annotations
-
 import socket
 from pathlib import Path
 from typing import TYPE_CHECKING

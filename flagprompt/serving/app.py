@@ -105,7 +105,7 @@ async def _body(request: Request, most: int) -> bytes:
                 body += chunk
                 if len(body) > most:
                     raise HTTPException(413, too_large)
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         cause = f"the body didn't arrive within {_SECONDS_FOR_A_BODY} seconds"
         raise HTTPException(408, cause, {"Connection": "close"}) from None
     return bytes(body)

@@ -98,7 +98,7 @@ def _predict(predictor: Predictor, rows: Sequence[Example]) -> list[Prediction]:
 def _warm_up(predictor: Predictor) -> None:
     """Load every model, even one that only some rows reach, and whatever else a first prediction loads."""
     task, words = predictor.task, ("good", "bad")
-    choices = tuple(map(Choice, words, task.labels or words)) if task.is_choice else ()
+    choices = tuple(map(Choice, words, task.labels or words, strict=False)) if task.is_choice else ()
     rows = [Example(dict.fromkeys(task.fields, "It was good."), choices=choices)]
     for part in predictor.parts:
         part.read(part.strategy(rows), predictor.options, lambda _: None)

@@ -39,7 +39,7 @@ def check_server(options: ServerOptions, token: str | None) -> Listener:
     try:
         # IPv4 comes first, since clients of `localhost` all try it.
         family, *_, address = min(socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM))
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         raise FlagpromptError(f"the host {options.host!r} is not an address, nor the name of one") from None
     if token is None and not ip_address(address[0]).is_loopback:
         raise FlagpromptError(

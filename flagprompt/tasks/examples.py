@@ -126,7 +126,7 @@ class Dataset(list[Example]):
         self.skipped = list(skipped)
 
     @classmethod
-    def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
+    def joined(cls, parts: Sequence[Dataset]) -> Dataset:
         if len(parts) == 1:
             return parts[0]
         source, description = (

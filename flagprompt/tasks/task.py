@@ -117,7 +117,7 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
         task = self.keeping_unseen() if keep_unseen else self
         return list(FileRows(task, "the data", table, options, with_labels)) if table.columns else []
 
-    def keeping_unseen(self) -> "Task":
+    def keeping_unseen(self) -> Task:
         """This task as a reader of rows to evaluate on, which keeps a class that it doesn't have as text."""
         return _OpenTask(**structs.asdict(self)) if self.has_classes else self
 

@@ -62,7 +62,7 @@ class MemoryEstimate:
     precision: str
     ranks: int
     suggestion: Mapping[str, Any] | None = None
-    suggested: "MemoryEstimate | None" = None
+    suggested: MemoryEstimate | None = None
 
     @property
     def total(self) -> int:

@@ -105,7 +105,7 @@ class Simulation:
         return count.peak
 
     @contextmanager
-    def _counting(self) -> Iterator["_ByteCount"]:
+    def _counting(self) -> Iterator[_ByteCount]:
         with self._refusing(), self._fake, _ByteCount(self._model) as count:
             yield count
 

@@ -1,13 +1,12 @@
 """Reads from sentence-transformers' files how a model turns a text into an embedding. Nothing here needs torch."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from flagprompt.errors import FlagpromptError
 
-T = TypeVar("T")
 MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
 _MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = tuple(
@@ -102,12 +101,12 @@ def read_encoder_config(folder: Path) -> EncoderConfig | None:
         raise FlagpromptError(f"its sentence-transformers settings can't be followed: {error}") from None
 
 
-def read_json(folder: Path, name: str, kind: type[T]) -> T:
+def read_json[T](folder: Path, name: str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode((folder / name).read_bytes(), type=kind)
     except msgspec.ValidationError as error:
         raise FlagpromptError(f"its {name} can't be followed: {error}") from None
-    except (OSError, msgspec.DecodeError, RecursionError):
+    except OSError, msgspec.DecodeError, RecursionError:
         raise FlagpromptError(f"its {name} is missing or damaged") from None
 
 

@@ -88,7 +88,7 @@ def weight_files(folder: Path) -> list[Path]:
             try:
                 shards = json.loads((folder / name).read_bytes())["weight_map"].values()
                 return [folder / shard for shard in sorted(set(shards))]
-            except (ValueError, LookupError, TypeError, AttributeError):
+            except ValueError, LookupError, TypeError, AttributeError:
                 raise FlagpromptError(f"its {name} is damaged") from None
     return []
 

@@ -73,6 +73,6 @@ def _covered(family: str, letters: set[str]) -> set[str]:
     regular = min((face for face in fontManager.ttflist if face.name == family), key=distance_from_regular)
     try:
         font = FT2Font(regular.fname)
-    except (OSError, RuntimeError):  # it was removed since it was listed
+    except OSError, RuntimeError:  # it was removed since it was listed
         return set()
     return {letter for letter in letters if font.get_char_index(ord(letter))}

@@ -60,7 +60,7 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
 
 
 @cache
-def _console() -> "Console":
+def _console() -> Console:
     """One console for all our bars, since they nest only on one. rich's global console is left to the host program."""
     from rich.console import Console
 

@@ -155,7 +155,7 @@ def scratch(parent: Path) -> Iterator[Path]:
                 stack.enter_context(FileLock(folder / _LOCK))
             except NotImplementedError:  # on a file system with no locks, a sweep deletes no folder either
                 break
-            except (FileExistsError, FileNotFoundError):  # a sweep took the folder before it was locked
+            except FileExistsError, FileNotFoundError:  # a sweep took the folder before it was locked
                 continue
             if (folder / _LOCK).exists():
                 break

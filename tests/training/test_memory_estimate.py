@@ -128,7 +128,10 @@ def test_the_first_setting_that_fits(config_only, words, given, suggestion):
 
 
 def test_the_command_writes_nothing_and_names_a_stage(config_only, cli, write, tmp_path):
-    rows, model = write("rows.csv", as_csv(reviews())), config_only("llama", **WIDE | {"vocab_size": 512, "num_hidden_layers": 6})
+    rows, model = (
+        write("rows.csv", as_csv(reviews())),
+        config_only("llama", **WIDE | {"vocab_size": 512, "num_hidden_layers": 6}),
+    )
     words = ["train", "--dry-run", "--method", "finetune", "--train", rows, "--model", model, "--device", "cuda"]
     out = cli(
         *words, "--out", tmp_path / "run", "--tensorboard", tmp_path / "logs", "--ranks", 8, "--device-memory", 7.2

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.predictors.training_record import FirstStage
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import counted, log
-
-P = TypeVar("P", bound=Predictor)
 
 FEWEST_TO_TEACH, _FEWEST_A_LABEL, _MOST_TO_TEACH = 500, 10, 5000  # rows, labelled or not
 _FEWEST_FOR_AN_EXIT = 12
@@ -149,7 +147,7 @@ def _cost(job: Job, predictor: StackedPredictor, rows: Sequence[Example]) -> flo
     return sum(cost(extractor, rows, reads_in_windows(job)) for extractor in predictor.extractors)
 
 
-def _recorded(predictor: P, teacher: Teacher, encoder: Candidate, option: _Option) -> P:
+def _recorded[P: Predictor](predictor: P, teacher: Teacher, encoder: Candidate, option: _Option) -> P:
     """With the teacher's record of its training, whose estimate is lowered by what the first stage loses."""
     record, loss = (teacher.predictor.training or {}).copy(), option.gate.loss
     if estimate := record.get("estimate"):

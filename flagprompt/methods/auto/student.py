@@ -43,7 +43,7 @@ class Lesson:
     scores: Array  # [rows, labels]
     fits: Array  # [rows]: the p-values of being in distribution, or 1 if the teacher has none
 
-    def of(self, indices: Array) -> "Lesson":
+    def of(self, indices: Array) -> Lesson:
         return Lesson([self.rows[index] for index in indices], self.scores[indices], self.fits[indices])
 
     @property

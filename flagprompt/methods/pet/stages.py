@@ -69,7 +69,7 @@ class Report:
             return None
         task, pairs = self.task, zip(rows, scores, strict=True)
         predictions = [decide(task, row, Scored(own[: len(task.outcomes_of(row))], cut=False)) for row, own in pairs]
-        return compute_metrics(task, judged_labels(task, map(withholding, rows, predictions)), rows)
+        return compute_metrics(task, judged_labels(task, map(withholding, rows, predictions, strict=True)), rows)
 
 
 def teacher_name(index: int) -> str:

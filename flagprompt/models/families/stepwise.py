@@ -30,7 +30,7 @@ class _Filling:
     log_probability: float = 0.0  # of the tokens so far
 
     @classmethod
-    def of(cls, record: Record, tokens: Sequence[int], mask: int) -> "_Filling":
+    def of(cls, record: Record, tokens: Sequence[int], mask: int) -> _Filling:
         return cls([*record.before, *[mask] * len(tokens), *record.after], dict(enumerate(tokens, len(record.before))))
 
 

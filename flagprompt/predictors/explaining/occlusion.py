@@ -7,7 +7,7 @@ those that matter. A long text is first narrowed to the passages that speak most
 import math
 from collections.abc import Callable, Generator, Sequence
 from itertools import chain, islice, pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,6 @@ class Reading(NamedTuple):
     cut: bool
 
 
-T = TypeVar("T")
 # Yields the versions of a row that it needs scored, and is sent their readings. So many rows can share each batch.
 Search = Generator[list[Example], list[Reading], T]
 

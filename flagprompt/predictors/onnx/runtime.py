@@ -38,7 +38,7 @@ class OnnxModel:
         with located(folder):
             try:
                 self.input = msgspec.json.decode((folder / INPUT_FILE).read_bytes(), type=GraphInput)
-            except (OSError, msgspec.DecodeError):
+            except OSError, msgspec.DecodeError:
                 raise FlagpromptError(f"its {INPUT_FILE} is missing or damaged") from None
             vocabulary = GLMVocabulary(folder) if self.input.form.encodes_apart else load_vocabulary(folder)
         form = replace(self.input.form, legacy_frame=True) if legacy_frame else self.input.form

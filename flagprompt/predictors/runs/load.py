@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -23,8 +23,6 @@ from flagprompt.predictors.sharing.download import locate_run
 from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import PVP, Task
-
-T = TypeVar("T")
 
 
 def load_run(folder: str | Path, options: ScoringOptions | None = None, max_length: int | None = None) -> Predictor:
@@ -84,10 +82,10 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
     return predictor
 
 
-def _from_tensors(path: Path, build: Callable[[dict[str, Array]], T]) -> T:
+def _from_tensors[T](path: Path, build: Callable[[dict[str, Array]], T]) -> T:
     try:
         return build(load_file(path))
-    except (OSError, SafetensorError, KeyError, TypeError):
+    except OSError, SafetensorError, KeyError, TypeError:
         raise FlagpromptError(f"{path.parent}: its {path.name} is missing or damaged") from None
 
 

@@ -29,9 +29,7 @@ LONG, RUSSIAN = "cat dog cat dog cat dog. rain food. " * 70, "Я не могу �
 def folder(tiny, tmp_path_factory):
     """A run with a student."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            speeding, "_early_exit", lambda *_: None
-        )  # on rows this easy, a student gains nothing on it
+        patch.setattr(speeding, "_early_exit", lambda *_: None)  # on rows this easy, a student gains nothing on it
         folder, models = tmp_path_factory.mktemp("cascade") / "run", {"embedding_model": tiny("xlm-roberta")}
         fitted = fit(TASK, TRAIN, unlabeled=UNLABELED, model=tiny("flan"), precision="fp32", save_dir=folder, **models)
     assert load_run(folder, EXACT).predict(TEST) == fitted.predict(TEST)
