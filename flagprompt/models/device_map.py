@@ -88,8 +88,8 @@ def spread(
     dispatch_model(
         network,
         dict.fromkeys(_outside(network, blocks), home) | places,
-        main_device=home,  # type: ignore[arg-type]
-        state_dict=weights,  # type: ignore[arg-type]
+        main_device=home,
+        state_dict=weights,
         offload_index={},
         skip_keys=network._skip_keys_device_placement,
         # A whole block is read at once, since a layer may use its children's weights without calling them.

@@ -75,7 +75,7 @@ class Config:
                 zero.setdefault(new, {"device": "cpu"})
         return zero
 
-    def settle(self, options: Given) -> Given:
+    def settle[Given: ScoringOptions](self, options: Given) -> Given:
         """The options, with the config's values for those that are not set. Where both set a value, the option wins."""
         with located(self.name):
             offered, given = self.as_options(options), options.changed()

@@ -118,6 +118,7 @@ def topology(tensor_size: int, timeout: float) -> Topology:
 
     def group(members: Tensor) -> Group:
         handle, _ = dist.new_subgroups_by_enumeration(members.tolist(), timeout=timedelta(seconds=timeout))
+        assert isinstance(handle, dist.ProcessGroup)  # every rank is in one of the groups
         return Group(dist.get_rank(handle), members.shape[1], handle)
 
     return Topology(group(grid), group(grid.T))

@@ -11,7 +11,8 @@ from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, log_sigmoid, log_softmax
 from flagprompt.predictors.explaining.explanation import Evidence
 from flagprompt.predictors.explaining.heads import staged_evidence
-from flagprompt.predictors.stacked import FeatureExtractor, Head, StackedPredictor, part_indices
+from flagprompt.predictors.head import Head
+from flagprompt.predictors.stacked import FeatureExtractor, StackedPredictor, part_indices
 from flagprompt.predictors.training_record import FirstStage
 from flagprompt.predictors.windows import WindowBatch
 from flagprompt.tasks import Example, Task

@@ -141,7 +141,7 @@ class _Estimator:
         passes = self._passes(workload, model, hardware, rows, recomputes) if with_passes else Passes()
         if has_engine:
             zero = with_buffer_sizes(config, model.parameters * self._tensor_size)["zero_optimization"]
-            moments, on_host = on_a_rank(model, passes, zero, hardware.dtype.itemsize, self._copies, recomputes)
+            moments, on_host = on_a_rank(model, passes, zero, hardware.dtype.itemsize, self._copies, bool(recomputes))
         else:
             # CUDA graphs add to the gradients in place, so those stay between the steps.
             moments, on_host = in_one_process(model, passes, hardware.device.type == "cuda" and not recomputes), 0
@@ -165,7 +165,8 @@ class _Estimator:
                 yield from (stage | of_pass for of_pass in smaller for stage in stages)
 
     def _lighter_models(self) -> Iterator[dict[str, Any]]:
-        options, changes = self._options, {}
+        options = self._options
+        changes: dict[str, Any] = {}
         yield changes
         if self._trains and options.peft is None:
             yield (changes := changes | {"peft": "lora"})

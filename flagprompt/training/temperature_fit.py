@@ -77,7 +77,7 @@ class _Decisions:
             leads, hits = ranked[:, :1] - ranked[:, 1:], is_right[np.arange(len(sample)), scores.argmax(axis=1)]
         missing_errors = max(0, least_error * len(sample) - (~hits).sum())
         has_rival = np.isfinite(leads[:, 0])
-        return cls(leads[has_rival], (hits * (1 - missing_errors / max(hits.sum(), 1)))[has_rival])
+        return cls(leads[has_rival], (hits * (1 - missing_errors / max(int(hits.sum()), 1)))[has_rival])
 
     def margin(self) -> float:
         """The mean lead over the nearest rival."""

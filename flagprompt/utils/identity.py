@@ -17,8 +17,9 @@ from typing import Any
 _OWN_STACK = frozenset({"flagprompt", "numpy", "peft", "torch", "transformers"}) | sys.stdlib_module_names
 # What Python itself keeps in a class or a module, none of which decides a result.
 _BOOKKEEPING = frozenset(
-    """__annotations__ __builtins__ __cached__ __dataclass_fields__ __dataclass_params__ __dict__ __doc__ __file__
-    __firstlineno__ __loader__ __module__ __orig_bases__ __parameters__ __path__ __slotnames__ __spec__
+    """__annotate__ __annotate_func__ __annotations__ __annotations_cache__ __builtins__ __cached__
+    __conditional_annotations__ __dataclass_fields__ __dataclass_params__ __dict__ __doc__ __file__ __firstlineno__
+    __loader__ __module__ __orig_bases__ __parameters__ __path__ __slotnames__ __spec__ __type_params__
     __warningregistry__ __weakref__ _abc_impl""".split()  # noqa: SIM905
 )
 # The usual ways to read a file or the environment.

@@ -27,9 +27,9 @@ def test_each_flag_is_listed_once_in_a_short_section(cli, command):
 @pytest.mark.parametrize(
     ("command", "first"),
     [
-        ("train", "--train --out --task --model --method --seed --overwrite --help"),
-        ("predict", "--data --run --labels --task --model --out --overwrite --help"),
-        ("evaluate", "--data --run --labels --task --model --json --confusion --overwrite --help"),
+        ("train", "--train --out --task --model --method --revision --seed --overwrite --help"),
+        ("predict", "--data --run --labels --task --model --revision --out --overwrite --help"),
+        ("evaluate", "--data --run --labels --task --model --revision --json --confusion --overwrite --help"),
     ],
 )
 def test_the_main_flags_come_first(cli, command, first):

@@ -8,7 +8,7 @@ import numpy as np
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.ridge import fit_ridge
 from flagprompt.predictors.base import Array, log_softmax
-from flagprompt.predictors.stacked import HeadTerm
+from flagprompt.predictors.head import HeadTerm
 from flagprompt.predictors.windows import Windowed
 
 _TITLES = {

@@ -27,7 +27,8 @@ from flagprompt.methods.auto.stacking import (
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
 from flagprompt.predictors.explaining.heads import record_origins
-from flagprompt.predictors.stacked import Head, StackedPredictor, centroid_distances, ood_features
+from flagprompt.predictors.head import Head, centroid_distances, ood_features
+from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.predictors.training_record import ChosenModel
 from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks import Example

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array, eye_array
 
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.predictors.base import Array
-from flagprompt.predictors.stacked import HeadTerm, rbf_kernel
+from flagprompt.predictors.head import HeadTerm, rbf_kernel
 from flagprompt.predictors.windows import Windowed
 
 # The Nyström centres. With no more rows than this, all are centres and the regression is exact.

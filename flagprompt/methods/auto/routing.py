@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.features import reads_in_windows
 from flagprompt.methods.job import Job
-from flagprompt.predictors.stacked import Head, StackedPredictor
+from flagprompt.predictors.head import Head
+from flagprompt.predictors.stacked import StackedPredictor
 
 
 def stacked_predictor(job: Job, kept: list[Candidate], head_on: Callable[[list[Candidate]], Head]) -> StackedPredictor:

@@ -93,7 +93,8 @@ def _early_exit(job: Job, teacher: Teacher, encoder: Candidate, share: float) ->
     if 1 / (share + is_long.mean() * rest) < _LEAST_SPEEDUP:
         return None
     stage, stack = teacher.alone(encoder)
-    gate = set_gate(job.task, *(each.held_out()[validation.testable] for each in (stack, teacher.stack)), is_long)
+    own, teachers = (each.held_out()[validation.testable] for each in (stack, teacher.stack))
+    gate = set_gate(job.task, own, teachers, is_long)
     speedup = 1 / (share + gate.passed_on * rest)
     return _Option(stage, gate, speedup, 0, len(is_long)) if speedup >= _LEAST_SPEEDUP else None
 

@@ -11,7 +11,7 @@ from flagprompt.methods.auto.base_learners import BaseLearner
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.predictors.base import Array, log_sigmoid, log_softmax
-from flagprompt.predictors.stacked import on_scale
+from flagprompt.predictors.head import on_scale
 
 LearnersByModel = Mapping[Candidate, Sequence[BaseLearner]]
 
@@ -73,7 +73,7 @@ def select_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = T
         can_tell = count >= (ROWS_TO_JUDGE if candidate.is_cloze else _ROWS_TO_DROP_AN_ENCODER)
         if can_tell and not candidate.is_required and len(best.candidates) > 1:
             smaller = stack([other for other in best.candidates if other is not candidate])
-            if smaller.loss - best.loss < _least_gain(count):
+            if smaller.loss - best.loss < _least_gain(int(count)):
                 best = smaller
     return best
 
@@ -81,7 +81,7 @@ def select_stack(by_model: LearnersByModel, folds: Folds, rows: Array | bool = T
 def has_room_to_gain(by_model: LearnersByModel, folds: Folds) -> bool:
     """Whether one more model is worth running. It seldom removes more than a third of the loss."""
     count, loss = folds.validation.testable.sum(), select_stack(by_model, folds).loss
-    return count < _ROWS_TO_DROP_AN_ENCODER or loss / 3 >= _least_gain(count)
+    return count < _ROWS_TO_DROP_AN_ENCODER or loss / 3 >= _least_gain(int(count))
 
 
 def _least_gain(rows: int) -> float:

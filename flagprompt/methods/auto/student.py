@@ -22,7 +22,8 @@ from flagprompt.models.activations import layers_of
 from flagprompt.options import DoubtOptions, TrainingOptions
 from flagprompt.predictors.base import Array, log_sigmoid, log_softmax
 from flagprompt.predictors.cascade import probabilities
-from flagprompt.predictors.stacked import Head, HeadTerm, StackedPredictor, centroid_distances, ood_features
+from flagprompt.predictors.head import Head, HeadTerm, centroid_distances, ood_features
+from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks import Example, Task
 from flagprompt.training import Trainer

@@ -17,7 +17,7 @@ from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, Scorin
 from flagprompt.parallel.states import check_unsharded
 from flagprompt.predictors.base import Array, Predictor, log_softmax
 from flagprompt.predictors.calibration import calibration_rows
-from flagprompt.predictors.stacked import Head, HeadTerm
+from flagprompt.predictors.head import Head, HeadTerm
 from flagprompt.tasks import Example, Task
 from flagprompt.utils.reporting import log
 

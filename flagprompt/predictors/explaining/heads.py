@@ -4,22 +4,19 @@ A kernel term keeps the training rows' features as its centres. So a run needs o
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from flagprompt.predictors.base import Array, Scored, Scorer
 from flagprompt.predictors.explaining.explanation import Evidence, Neighbour
+from flagprompt.predictors.head import Features, Head, HeadTerm
 from flagprompt.predictors.languages import other_language
 from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks import Example, Label
-
-Head = HeadTerm = Any  # of stacked.py, which imports this file
-Features = Mapping[str, Windowed]
 
 _NEIGHBOURS = 3
 # The features in which nearness means most come first.
@@ -34,6 +31,7 @@ def record_origins(head: Head, rows: Sequence[Example], by_extractor: Sequence[F
     if kernels:
         name = min(kernels, key=lambda name: (_NEAR_IN.index(_kind(name)), name))
         term, feature = head.terms[name], by_extractor[int(name.partition(".")[0])][_kind(name)]
+        assert term.centres is not None
         owners = np.repeat(np.arange(len(rows)), feature.counts).tolist()
         windows = term.scaled(feature.values[: len(term.centres)])
         owner_of = {window.tobytes(): owner for window, owner in zip(windows, owners, strict=False)}
@@ -98,6 +96,7 @@ def _alone(head: Head, extractor: int) -> Head | None:
 
 def _nearest(term: HeadTerm, feature: Windowed) -> list[list[Neighbour]]:
     """By the cosine around the training rows' mean. Long rows are as near as their nearest windows."""
+    assert term.origins is not None and term.centres is not None
     numbers, rows = msgspec.json.decode(term.origins.tobytes(), type=_Origins)
     cosines = feature.holding(_unit(term.scaled(feature.values)) @ _unit(term.centres).T).reduced(np.maximum)
     found = []

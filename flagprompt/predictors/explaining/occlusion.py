@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 
 # Yields the versions of a row that it needs scored, and is sent their readings. So many rows can share each batch.
-Search = Generator[list[Example], list[Reading], T]
+type Search[T] = Generator[list[Example], list[Reading], T]
 
 
 def important_words(
@@ -136,7 +136,7 @@ class _Occlusion:
     def _word(self, number: int, effects: NDArray[Any]) -> Word:
         field, start, end = self.words.spans[number]
         text = self.example.fields[field][start:end]
-        return Word(text, field, start, end, float(effects.max()), self.labels[effects.argmax()])
+        return Word(text, field, start, end, float(effects.max()), self.labels[int(effects.argmax())])
 
 
 def _split(numbers: Sequence[int], most: int) -> list[tuple[int, ...]]:

@@ -14,8 +14,9 @@ from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import located
 from flagprompt.options import ScoringOptions
 from flagprompt.predictors.base import Scorer
+from flagprompt.predictors.head import HeadTerm, rbf_kernel
 from flagprompt.predictors.runs.manifest import MANIFEST
-from flagprompt.predictors.stacked import HeadTerm, StackedPredictor, rbf_kernel
+from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.tasks import Example
 from flagprompt.utils.encoder_config import POOLING_FILE, EncoderConfig, read_json
 from flagprompt.utils.hub import fetch

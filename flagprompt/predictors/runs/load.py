@@ -20,7 +20,7 @@ from flagprompt.predictors.onnx.runtime import OnnxModel, OnnxScorer
 from flagprompt.predictors.runs.legacy_encoders import legacy_config, settle_legacy_pooling
 from flagprompt.predictors.runs.manifest import StoredModel, read_manifest
 from flagprompt.predictors.sharing.download import locate_run
-from flagprompt.predictors.stacked import StackedPredictor
+from flagprompt.predictors.stacked import FeatureExtractor, StackedPredictor
 from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks import PVP, Task
 
@@ -67,7 +67,9 @@ def load_run(folder: str | Path, options: ScoringOptions | None = None, max_leng
     ]
     predictor: Predictor = parts[0] if len(parts) == 1 else Ensemble(task=task, options=options, members=parts)
     if manifest.head is not None:
-        extractors = [[parts[index] for index in indices] for indices in manifest.head.extractors]
+        extractors: list[FeatureExtractor] = [
+            [parts[index] for index in indices] for indices in manifest.head.extractors
+        ]
         predictor = _from_tensors(folder / manifest.head.file, partial(from_stored, task, options, extractors))
     if manifest.format == 1 and isinstance(predictor, StackedPredictor):
         settle_legacy_pooling(predictor, folder)

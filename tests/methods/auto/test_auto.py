@@ -27,7 +27,7 @@ from flagprompt.cloze import InputForm
 from flagprompt.cloze.default_patterns import written_pvps
 from flagprompt.methods.auto import learning, ridge
 from flagprompt.methods.auto.folds import Folds
-from flagprompt.predictors.stacked import Head
+from flagprompt.predictors.head import Head
 from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks.data.infer_task import new_task, with_columns
 from samples import OFFICIAL, TICKETS, TOPICS, as_csv, topical
