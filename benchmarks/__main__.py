@@ -95,8 +95,10 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"{options['data']} is not a folder")
 
     from benchmarks.measuring import machine, silence_logs
+    from flagprompt.utils.hub import bound_timeout
 
     silence_logs()
+    bound_timeout()
     print(machine(), flush=True)
     module, function = CASES[name].function.split(".")
     with tempfile.TemporaryDirectory() as scratch:

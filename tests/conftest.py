@@ -10,13 +10,15 @@ import transformers
 
 import tiny as tiny_models
 from flagprompt.cli import main
-from flagprompt.utils.hub import fetch
+from flagprompt.utils.hub import bound_timeout, fetch
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 # The trackers keep to their offline stores, and report nothing to their makers.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+bound_timeout()  # some tests load a model through transformers alone
 
 # Tiny models run faster on one thread.
 torch.set_num_threads(1)

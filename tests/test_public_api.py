@@ -31,6 +31,7 @@ def test_an_export_is_documented_and_its_example_runs(checkout, name):
     assert sum(result.failed for result in results) == 0
 
 
+@pytest.mark.slow
 def test_a_type_checker_knows_the_exports_and_their_keywords(tmp_path):
     lines = [f"reveal_type(flagprompt.{name})" for name in flagprompt.__all__]
     lines += [

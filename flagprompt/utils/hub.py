@@ -21,7 +21,7 @@ _WEIGHT_FILES = (
 )
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes", "*.spm")
-_SECONDS_TO_ANSWER = 10
+_SECONDS_TO_ANSWER, _MOST_SECONDS = 10, 86_400
 
 
 class Source(NamedTuple):
@@ -128,10 +128,18 @@ def _absence_mark(snapshot: Path) -> Path:
     return snapshot.parents[1] / ".no_exist" / snapshot.name / MODULES_FILE
 
 
+def bound_timeout() -> None:
+    """Some mirrors have users set HF_HUB_ETAG_TIMEOUT to decades, which overflows as the hub's client connects."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MOST_SECONDS)
+
+
 def _download(name: str, revision: str | None, weights: bool, lack: str) -> Path:
     """Download only the files that are needed. `lack` opens the error message if that fails."""
     from huggingface_hub import HfApi, snapshot_download
 
+    bound_timeout()
     try:
         listed = HfApi().model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).siblings or []
         files = [file.rfilename for file in listed]

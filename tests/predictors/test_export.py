@@ -58,7 +58,9 @@ def run_with_only_its_requirements(exported, *commands):
     assert {"torch", "deepspeed", "pandas"} <= {*hidden}
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys({hidden}))
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *where: None if name in {hidden} else find(name, *where)
 from flagprompt.cli import app
 for words in {[[*map(str, words), "--run", str(exported)] for words in commands]}:
     app(words, standalone_mode=False)

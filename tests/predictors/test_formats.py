@@ -22,6 +22,7 @@ from flagprompt import (
     zero_shot,
 )
 from flagprompt.predictors.onnx.export import export_onnx
+from flagprompt.predictors.runs.manifest import FORMAT
 from published import Hub, change, sentence_encoder
 from samples import MULTI, TEXTS, probabilities, reviews, sentiment
 
@@ -45,14 +46,16 @@ def as_format_1(run, **values):
 def check_lasts(run, expected, tmp_path):
     """Also once it is saved again, in today's format."""
     load_run(run).save(tmp_path / "again")
-    assert json.loads((tmp_path / "again/flagprompt.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "again/flagprompt.json").read_text())["format"] == FORMAT
     for folder in (run, tmp_path / "again"):
         assert probabilities(load_run(folder), TEXTS) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_later_format_is_refused():
-    change(Path("auto/flagprompt.json"), format=3)
-    with pytest.raises(FlagpromptError, match="it has format 3, and this flagprompt reads formats 1 to 2"):
+    change(Path("auto/flagprompt.json"), format=FORMAT + 1)
+    with pytest.raises(
+        FlagpromptError, match=f"it has format {FORMAT + 1}, and this flagprompt reads formats 1 to {FORMAT}"
+    ):
         load_run("auto")
 
 

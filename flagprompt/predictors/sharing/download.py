@@ -7,6 +7,7 @@ from pathlib import Path
 
 from flagprompt.errors import FlagpromptError, first_line
 from flagprompt.predictors.runs.manifest import MANIFEST, read_manifest
+from flagprompt.utils.hub import bound_timeout
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 _ON_HUB = "hf://"
@@ -43,6 +44,7 @@ def _download(run: str, repo: str, revision: str | None) -> Path:
     """Only the files that the manifest lists, all from one commit. If the hub can't be reached, the cache is used."""
     from huggingface_hub import hf_hub_download, snapshot_download
 
+    bound_timeout()
     try:
         folder = Path(hf_hub_download(repo, MANIFEST, revision=revision)).parent
         own = [pattern for name in read_manifest(folder).files for pattern in (name, f"{name}/*")]

@@ -13,6 +13,7 @@ from flagprompt.predictors.runs.manifest import MANIFEST, Manifest, read_manifes
 from flagprompt.predictors.sharing.card import CARD, model_card
 from flagprompt.predictors.sharing.contents import REQUIREMENTS, holdings, own_files
 from flagprompt.predictors.sharing.download import REPOSITORY, locate_run
+from flagprompt.utils.hub import bound_timeout
 from flagprompt.utils.reporting import counted, log
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN to a token that may write"
@@ -106,6 +107,7 @@ def push_to_hub(
 def _commit(repo: str, files: Mapping[str, Path | bytes], private: bool, overwrite: bool, token: str | None) -> str:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+    bound_timeout()
     api = HfApi(token=token)
     address = api.create_repo(repo, private=private, exist_ok=True)
     there = api.model_info(repo)

@@ -9,6 +9,7 @@ from flagprompt.errors import FlagpromptError, first_line, require
 from flagprompt.io.cells import Row, Table
 from flagprompt.tasks.definition import TaskDefinition
 from flagprompt.tasks.examples import label_key
+from flagprompt.utils.hub import bound_timeout
 
 _Cells = dict[str, Any]
 
@@ -22,6 +23,7 @@ def read_hub(task: TaskDefinition, split: str) -> Table:
     if task.hub is None:
         raise FlagpromptError(f"the task {task.name} names no data set on the hub")
     datasets = require("datasets", "hub")
+    bound_timeout()
     try:
         data = datasets.load_dataset(task.hub.path, task.hub.name, split=split)
     except Exception as error:  # the network's, the hub's and Arrow's share no base
