@@ -50,6 +50,8 @@ class Repository:
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 64  # the client downloads in eight threads, and a connection that is dropped waits a second
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
@@ -209,6 +211,7 @@ def local_hub(home):
             "HF_HUB_CACHE": str(home / "hub"),
             "HF_TOKEN_PATH": str(home / "token"),
             "HF_HUB_OFFLINE": False,
+            "HF_HUB_ETAG_TIMEOUT": constants.DEFAULT_ETAG_TIMEOUT,  # the environment's is meant for another hub
             "HF_HUB_DISABLE_XET": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
         }

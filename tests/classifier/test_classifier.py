@@ -126,7 +126,8 @@ FORMS = {
 def test_every_form_of_data_gives_the_same(form):
     classifier = ClozeClassifier(fast=True).fit(*FORMS[form])
     assert classifier.classes_.tolist() == sorted(TOPICS)
-    assert classifier.predict_proba(NEW) == pytest.approx(ClozeClassifier(fast=True).fit(X, Y).predict_proba(NEW))
+    expected = ClozeClassifier(fast=True).fit(X, Y, unlabeled=["cat"] if form == "missing labels" else None)
+    assert classifier.predict_proba(NEW) == pytest.approx(expected.predict_proba(NEW))
     assert classifier.score(*FORMS[form]) == 1
 
 
@@ -182,6 +183,7 @@ def test_it_has_every_option_of_the_command_line():
     flags = {flag.name for name in ("train", "predict") for flag in commands[name].params}
     as_arguments = {"train_files", "data", "sheet", "out", "run", "labels", "task_name", "describe", "submission"}
     as_arguments |= {"encoding", "separator", "header_row"}  # of files, which an estimator never reads
+    as_arguments |= {"probabilities", "dry_run", "ranks", "device_memory"}  # `predict_proba`, and the dry run's own
     arguments = inspect.signature(ClozeClassifier.fit).parameters.keys()
     assert flags - as_arguments - arguments <= ClozeClassifier().get_params().keys()
 

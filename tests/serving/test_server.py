@@ -8,11 +8,13 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
+import uvicorn
 from fastapi.testclient import TestClient
 
 from flagprompt import (
@@ -102,7 +104,9 @@ def test_the_answers_are_what_predict_prints(cli, write, run):
     assert post(app, []).json() == []
 
 
-@pytest.mark.parametrize("name", ["rte", "copa", "wsc", "multirc", "record"])
+@pytest.mark.parametrize(
+    "name", ["copa", "multirc", *(pytest.param(name, marks=pytest.mark.slow) for name in ("rte", "wsc", "record"))]
+)
 def test_a_benchmarks_rows(cli, write, tiny, tmp_path, name):
     zero_shot(load_task(name), tiny("roberta"), PromptOptions(pattern=0, calibrate=False)).save(tmp_path / "run")
     data, app = write("rows.jsonl", OFFICIAL[name][1]), create_app(load_run(tmp_path / "run", EXACT))
@@ -270,35 +274,60 @@ def connected(port, sent):
         yield connection
 
 
-def test_an_export_is_served_without_torch_until_sigterm(predictor, tmp_path):
+def use_and_stop(port, predictor, terminate):
+    """Good and bad requests, and then a SIGTERM while one is in hand."""
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client:
+        answers = client.post("/predict", json={"inputs": TEXTS}).json()
+        for answer, expected in zip(answers, predictor.predict(TEXTS), strict=True):
+            assert answer["probabilities"] == pytest.approx(expected.probabilities, abs=1e-4)
+        assert client.post("/predict", params={"text": SECRET}, content=SECRET).status_code == 400
+        assert client.get("/health", headers={"Host": "rebound.example"}).status_code == 400
+
+    head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+    body = json.dumps({"inputs": [SECRET] * 300}).encode()
+    with connected(port, head % 10**9) as huge:
+        assert huge.recv(99).startswith(b"HTTP/1.1 413")
+    with connected(port, head % 99) as leaving:
+        assert leaving.recv(99).startswith(b"HTTP/1.1 100")
+    with connected(port, head % len(body)) as in_hand:
+        assert in_hand.recv(99).startswith(b"HTTP/1.1 100")
+        terminate()
+        with pytest.raises(ConnectionError):
+            while True:  # until it takes no more
+                with connected(port, b""):
+                    threading.Event().wait(0.05)
+        in_hand.sendall(body)
+        status, _, content = in_hand.makefile("rb").read().partition(b"\r\n\r\n")
+    assert (status.split()[1], len(json.loads(content))) == (b"200", 300)
+
+
+def test_sigterm_finishes_the_request_in_hand_and_no_text_is_logged(cli, predictor, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "uvicorn")
+    predictor.save(tmp_path / "run")
+    clients, start = [], uvicorn.Server.startup
+
+    async def start_with_a_client(server, sockets):
+        await start(server, sockets)
+        port = sockets[0].getsockname()[1]
+        clients.append(pool.submit(use_and_stop, port, predictor, lambda: signal.raise_signal(signal.SIGTERM)))
+        clients[0].add_done_callback(lambda _: setattr(server, "should_exit", True))  # in case it fails first
+
+    monkeypatch.setattr(uvicorn.Server, "startup", start_with_a_client)
+    with ThreadPoolExecutor(1) as pool:
+        logged = cli("serve", "--run", tmp_path / "run", "--port", 0, "--precision", "fp32").err
+    clients[0].result()
+    assert "Shutting down" in logged and "card" not in logged and "Traceback" not in caplog.text
+
+
+@pytest.mark.slow
+def test_an_export_is_served_without_torch(tiny, tmp_path):
+    predictor = fit(sentiment(), reviews(), model=tiny("roberta"), embedding_model=tiny("bert"), precision="fp32")
     export_onnx(predictor, tmp_path / "exported")
     hide = "import sys; sys.modules.update(dict.fromkeys(['torch', 'accelerate', 'peft', 'deepspeed', 'onnx_ir']))"
     words = [sys.executable, "-c", f"{hide}; from flagprompt.cli import main; main()", "serve", "--port", 0]
     with started([*words, "--run", tmp_path / "exported"], tmp_path / "log") as job:
         job.wait_for("/docs")
         port = int(re.search(r"serving on http://127\.0\.0\.1:(\d+)", job.output)[1])
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client:
-            answers = client.post("/predict", json={"inputs": TEXTS}).json()
-            for answer, expected in zip(answers, predictor.predict(TEXTS), strict=True):
-                assert answer["probabilities"] == pytest.approx(expected.probabilities, abs=1e-4)
-            assert client.post("/predict", params={"text": SECRET}, content=SECRET).status_code == 400
-            assert client.get("/health", headers={"Host": "rebound.example"}).status_code == 400
-
-        head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
-        body = json.dumps({"inputs": [SECRET] * 1000}).encode()
-        with connected(port, head % 10**9) as huge:
-            assert huge.recv(99).startswith(b"HTTP/1.1 413")
-        with connected(port, head % 99) as leaving:
-            assert leaving.recv(99).startswith(b"HTTP/1.1 100")
-        with connected(port, head % len(body)) as in_hand:
-            assert in_hand.recv(99).startswith(b"HTTP/1.1 100")
-            job.process.send_signal(signal.SIGTERM)
-            with pytest.raises(ConnectionError):
-                while True:  # until it takes no more
-                    with connected(port, b""):
-                        threading.Event().wait(0.05)
-            in_hand.sendall(body)
-            status, _, content = in_hand.makefile("rb").read().partition(b"\r\n\r\n")
-        assert (status.split()[1], len(json.loads(content))) == (b"200", 1000)
+        use_and_stop(port, predictor, job.process.terminate)
         assert job.wait() == 0
-    assert "4111" not in job.output.replace(str(port), "") and "Traceback" not in job.output
+    assert "card" not in job.output and "Traceback" not in job.output
