@@ -76,7 +76,7 @@ def _print_suspects(suspects: Sequence[Suspect], rows: Sequence[Example]) -> Non
             tuple(each) if isinstance(each, list) else each for each in (suspect["label"], suspect["predicted"])
         )
         # Some formats make several examples of one line.
-        found = [row for row in rows if row.place.endswith(suspect["place"]) and row.label == label]
+        found = [row for row in rows if f"/{row.place}".endswith(f"/{suspect['place']}") and row.label == label]
         text = " | ".join(found[0].fields.values()) if len(found) == 1 else ""
         _print_mistake(suspect["place"], label, label_text(predicted, suspect["probability"]), text)
 

@@ -156,9 +156,7 @@ class Predictor(Pushable, ABC):
         examples = task.examples(examples, keep_unseen=True)
         labelled = rows_to_evaluate(task, examples)
         if predictions is None:
-            predictions = self.predict(
-                [replace(row, label=None) if task.unseen_labels(row) else row for row in labelled]
-            )
+            predictions = self.predict(labelled)
         values = compute_metrics(task, judged_labels(task, predictions), labelled)
         values |= {name: float(metric(predictions, labelled)) for name, metric in (metrics or {}).items()}
         return Evaluation(
@@ -200,7 +198,7 @@ class Predictor(Pushable, ABC):
         with progress("explaining", len(inputs) if isinstance(inputs, Sized) else 0) as advance:
             while chunk := list(islice(predicted, _EXPLAINED_AT_ONCE)):
                 rows = [(row, prediction) for row, prediction in chunk if prediction.label is not None]
-                evidence = self.evidence([row for row, _ in rows]) if rows else []
+                evidence = self.evidence(self._encodable(row for row, _ in rows)) if rows else []
                 reasons = zip(important_words(self.task, rows, read), evidence, strict=True)
                 for row, prediction in chunk:
                     if prediction.label is None:
@@ -257,8 +255,13 @@ class Predictor(Pushable, ABC):
     def _scored(
         self, inputs: Iterable[Input], eager: bool = False, advance: Advance = lambda rows: None
     ) -> Iterator[tuple[Example, Scored]]:
-        for chunk, encoded in encoded_chunks((as_example(self.task, item) for item in inputs), self.encode, eager):
+        examples = (as_example(self.task, item) for item in inputs)
+        for chunk, encoded in encoded_chunks(examples, lambda rows: self.encode(self._encodable(rows)), eager):
             yield from zip(chunk, self.score(encoded, self.options, advance), strict=True)
+
+    def _encodable(self, rows: Iterable[Example]) -> list[Example]:
+        """Encoding refuses a label that the task doesn't have, as training must. A prediction has no need of it."""
+        return [replace(row, label=None) if self.task.unseen_labels(row) else row for row in rows]
 
 
 class ScorerOutput(NamedTuple):

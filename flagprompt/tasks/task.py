@@ -96,7 +96,7 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
 
         Args:
             data: A data frame, a Hugging Face data set, or a list of dictionaries, texts or tuples of texts.
-                Examples are passed through.
+                Examples are passed through, and those with no `place` get their index as one.
             with_labels: Whether the labels are read.
             options: The columns with the text and the label, if not the task's own.
             keep_unseen: As for `read`.
@@ -107,7 +107,9 @@ class Task(TaskDefinition, frozen=True, kw_only=True, dict=True):
         if isinstance(data, str | Path):
             raise FlagpromptError(f"expected a list of rows, not {data!r:.60}; a file is read with task.read")
         if isinstance(data, Sequence) and all(isinstance(row, Example) for row in data):
-            return data
+            if isinstance(data, Dataset) or all(row.place for row in data):
+                return data
+            return [replace(row, place=row.place or f"the data, row {index}") for index, row in enumerate(data)]
         table, options = as_table(data, keep_nested=bool(self.reader)), options or FileOptions()
         refuse_unused(options, "a table in memory")
         if table.format == UNNAMED and table.columns:

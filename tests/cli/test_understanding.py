@@ -98,7 +98,11 @@ def of_each_kind(kind, tiny):
 
 
 @pytest.mark.parametrize(
-    "kind", ["by names", "finetune", "supervised", "choice", "pair", "multi-label", "regression", "long"]
+    "kind",
+    [
+        *("finetune", "choice", "multi-label", "regression"),
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("by names", "supervised", "pair", "long")),
+    ],
 )
 def test_any_run_is_explained(tiny, tmp_path, kind):
     predictor, rows = of_each_kind(kind, tiny)
@@ -107,6 +111,7 @@ def test_any_run_is_explained(tiny, tmp_path, kind):
     for each, expected in zip(explanations, predictor.predict(rows[:2]), strict=True):
         assert each.prediction.probabilities == pytest.approx(expected.probabilities, abs=0.01)
     assert any(each.words for each in explanations)
+    assert {each.model for each in explanations[0].opinions} == {part.model.source.name for part in predictor.parts}
     assert "".join(page("title", explanations)).count("<article>") == 2
     for each in explanations:
         assert all(each.example.fields[word.field][word.start : word.end] == word.text for word in each.words)
@@ -189,6 +194,24 @@ def test_the_classifier_explains():
     classifier = ClozeClassifier(fast=True).fit([row.fields["text"] for row in rows], [row.label for row in rows])
     [explanation] = classifier.explain([rows[4].fields["text"]])
     assert explanation.neighbours[0].place == "X, row 4"
+
+
+def test_examples_are_known_by_their_index_and_a_files_name_may_be_any_bytes():
+    rows = topical(9)
+    rows[2] = replace(rows[2], place=os.fsdecode(b"caf\xe9.csv, line 2"))
+    predictor = fit(TASK, rows, fast=True, sample_weight=[0] + [1] * 8)
+    places = [each.neighbours[0].place for each in predictor.explain([rows[2], rows[4]])]
+    assert places == ["caf?.csv, line 2", "the data, row 4"]
+
+
+def test_a_label_that_the_run_lacks_is_a_miss_in_evaluating_and_an_error_in_training(run, cli, write, tmp_path):
+    path, predictor = write("new.csv", as_csv(topical(3)) + "the cat,toy\n"), load_run(run)
+    rows = predictor.task.read(path, keep_unseen=True)
+    predictions = predictor.predict(rows)
+    assert [each.prediction for each in predictor.explain(rows)][-1].label == predictions[-1].label
+    assert predictor.evaluate(rows, predictions=predictions).unseen_labels == {"toy": 1}
+    train = ("train", "--train", run.parent / "rows.csv", "--dev", path, "--out", tmp_path / "run")
+    assert "new.csv, line 5: unknown label 'toy'" in cli(*train, fails=True).err
 
 
 def test_train_lists_the_rows_that_were_mislabelled(tiny, cli, tmp_path):

@@ -3,9 +3,10 @@
 A kernel term keeps the training rows' features as its centres. So a run needs only each centre's place and label.
 """
 
-import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,8 @@ from flagprompt.tasks import Example, Label
 _NEIGHBOURS = 3
 # The features in which nearness means most come first.
 _NEAR_IN = ("embedding", "context", "states", "difference")
+# A file or a folder, and the position in it, such as ", line 3" or ", file spam/1.txt".
+_PLACE = re.compile(r"(.*?)(, \w+ \d+|, file .*|)\Z", re.DOTALL)
 # Each centre's row, or None for a label's name or an unlabeled row; and each row's place and label.
 _Origins = tuple[list[int | None], list[tuple[str, Label | tuple[Label, ...]]]]
 
@@ -44,14 +47,20 @@ def record_origins(head: Head, rows: Sequence[Example], by_extractor: Sequence[F
 
 
 def short_places(rows: Iterable[Example]) -> list[str]:
-    """The rows' places without the folder that their files share, which a run that is passed on shouldn't tell."""
-    places = [row.place for row in rows]
-    sources = {place.rpartition(", ")[0] for place in places}
-    try:
-        shared = os.path.commonpath([Path(source).parent for source in sources])
-    except ValueError:  # some are absolute and some are not
-        return places
-    return [place.removeprefix(shared.rstrip(os.sep) + os.sep) for place in places]
+    """The rows' places without their files' folders, which a run that is passed on shouldn't tell.
+
+    Files of one name keep as many of their innermost folders as it takes to tell them apart.
+    """
+    places = [_PLACE.findall(row.place.encode(errors="replace").decode())[0] for row in rows]
+    paths = {source: Path(source).parts for source, _ in places}
+
+    def shortened(own: tuple[str, ...]) -> str:
+        others = set(paths.values()) - {own}
+        depth = next(depth for depth in count(1) if all(other[-depth:] != own[-depth:] for other in others))
+        return "/".join(own[-depth:])
+
+    names = {source: shortened(own) for source, own in paths.items()}
+    return [names[source] + position for source, position in places]
 
 
 def head_evidence(
