@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,10 @@ from flagprompt import (
     push_to_hub,
     zero_shot,
 )
+from flagprompt.predictors.runs.manifest import read_manifest
+from flagprompt.predictors.sharing.contents import own_files
 from local_hub import local_hub
-from samples import TEXTS, as_csv, reviews, sentiment
+from samples import TEXTS, as_csv, reviews, sentiment, topical
 
 EXACT, UNCALIBRATED = ScoringOptions(precision="fp32"), PromptOptions(calibrate=False)
 STORED, REPO = Path(__file__).parents[1] / "stored", "acme/reviews"
@@ -49,8 +52,8 @@ def assert_same(run, other=REPO):
     assert load_run(other, EXACT).predict(TEXTS) == load_run(run, EXACT).predict(TEXTS)
 
 
-def assert_no_paths(hub, tmp_path_factory):
-    for place in (tmp_path_factory.getbasetemp(), STORED.parents[1], "site-packages"):
+def assert_no_paths(hub, tmp_path_factory, *others):
+    for place in (tmp_path_factory.getbasetemp(), STORED.parents[1], "site-packages", *others):
         assert [name for name, file in hub.repositories[REPO].files.items() if str(place).encode() in file] == []
 
 
@@ -93,7 +96,8 @@ def test_it_says_what_the_run_holds_before_anything_is_sent(cli, hub, run, tiny)
 def test_only_the_runs_own_files_are_sent_and_fetched(hub, run):
     own = {path.relative_to(run).as_posix() for path in Path(run).rglob("*") if path.is_file()}
     model = next(Path(run).glob("model-*")).name
-    for name in ("train.csv", "README.md", "checkpoints/step-00000001/x", "model-202401011200/x", f"{model}/.notes"):
+    beside = ("train.csv", "README.md", "checkpoints/step-00000001/x", "model-202401011200/x")
+    for name in (*beside, f"{model}/.notes", f"{model}/README.md"):
         Path(run, name).parent.mkdir(parents=True, exist_ok=True)
         Path(run, name).write_text("a secret")
     push_to_hub(run, REPO)
@@ -137,14 +141,62 @@ def test_an_export(hub, hub_model, tmp_path_factory):
     assert load_run(REPO).predict(TEXTS)
 
 
-def test_an_adapter_needs_its_model_on_the_hub(hub, hub_model, tiny):
+def test_no_folder_of_the_training_files_or_the_models_is_sent(cli, hub, tiny, tmp_path, tmp_path_factory):
+    rows = topical(60)
+    rows[3] = replace(rows[3], label=rows[4].label)
+    model = shutil.copytree(tiny("distilbert"), "secret/models/encoder")
+    files = [tmp_path / "secret/may/rows.csv", Path("secret/june/rows.csv"), Path("secret/late, new rows.csv")]
+    for index, file in enumerate(files):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(as_csv(rows[20 * index :][:20]))
+    cli("train", *(f"--train={file}" for file in files), "--embedding-model", model, "--out", "run")
+    said = cli("push", "--run", "run", "--repo", REPO).err
+    assert "line numbers and labels of training rows" in said and "of 1 row that may be mislabelled" in said
+    assert_no_paths(hub, tmp_path_factory, "secret/")
+    found = [json.loads(cli("explain", "--run", REPO, "--data", file, "--rows", 1, "--json").out) for file in files]
+    places = [f"{name}, line 2" for name in ("may/rows.csv", "june/rows.csv", "late, new rows.csv")]
+    assert [each["neighbours"][0]["place"] for each in found] == places
+    assert found[0]["opinions"][0]["model"] == ".../encoder"
+
+
+@pytest.mark.parametrize(
+    ("name", "sent"),
+    [
+        *(
+            (path, ".../bert")
+            for path in ("/a/bert", "~/bert", "./bert", "../bert", "a/b/bert", "a/bert/", "C:\\a\\bert")
+        ),
+        *((name, name) for name in ("bert", "acme/bert", "acme/bert@refs/pr/1")),
+    ],
+)
+def test_a_models_path_is_shortened_and_a_hub_name_is_not(run, name, sent):
+    path = Path(run, "flagprompt.json")
+    path.write_text(path.read_text().replace('"name": "model"', f'"name": {json.dumps(name)}'))
+    manifest = own_files(Path(run), read_manifest(Path(run)))["flagprompt.json"]
+    assert json.loads(manifest)["models"][0]["name"] == sent
+
+
+@pytest.mark.slow
+def test_an_adapter_in_nf4(hub, hub_model, tmp_path_factory):
+    settings = {"method": "finetune", "peft": "lora", "quantization": "nf4", "steps": 2, "lr": 0.1}
+    fit(sentiment(), reviews(), model=hub_model, save_dir="run", **settings)
+    push_to_hub("run", REPO)
+    assert_same("run")
+    assert_no_paths(hub, tmp_path_factory)
+    assert b"in nf4, which needs the extra" in hub.repositories[REPO].files["README.md"]
+
+
+def test_an_adapter_needs_its_model_on_the_hub(hub, hub_model, tiny, tmp_path_factory):
     for name, model in (("local", tiny("bert")), ("named", hub_model)):
         fit(sentiment(), reviews(), method="finetune", model=model, peft="lora", steps=2, lr=0.1, save_dir=name)
-    with pytest.raises(FlagpromptError, match=r"local: its adapter needs .* on this machine and not in the run"):
+    with pytest.raises(
+        FlagpromptError, match=r"local: its adapter needs .* on this machine and not in the run.* --merge"
+    ):
         push_to_hub("local", REPO)
     assert REPO not in hub.repositories
     push_to_hub("named", REPO)
     assert_same("named")
+    assert_no_paths(hub, tmp_path_factory)
 
 
 def test_a_users_words_stay_text_in_the_card(hub, tiny):

@@ -27,6 +27,8 @@ def model_card(repo: str, manifest: Manifest, holdings: Sequence[str]) -> str:
     use += f'```python\nfrom flagprompt import load_run\n\npredictor = load_run("{repo}")\n```'
     if manifest.is_exported:
         use += f"\n\nThis is an ONNX export, which needs no torch. `{REQUIREMENTS}` lists what it does need."
+    if manifest.quantization:
+        use += f"\n\nIt scores with its weights in {manifest.quantization}, which needs the extra `quantization`."
     sections = {
         "Use": use,
         "Task": _bullets(_task(manifest)),
@@ -52,7 +54,7 @@ def _models(manifest: Manifest) -> list[str]:
     for index, model in enumerate(manifest.models):
         line = _code(model.name) + (f" at {_code(model.revision[:12])}" if model.revision else "")
         if model.adapter is not None:
-            line += f", under a stored {model.adapter.kind} adapter"
+            line += f", under the {model.adapter.kind} adapter in `{model.folder}`"
         else:
             line += ", frozen" if model.folder is None else ", with its weights stored here"
         patterns = dict.fromkeys(part.pvp.pattern for part in manifest.parts if part.model == index)

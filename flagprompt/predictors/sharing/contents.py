@@ -1,7 +1,7 @@
 """What leaves the machine when a run is pushed: its own files, less local paths, and what they hold of the rows."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import msgspec
@@ -13,10 +13,13 @@ from flagprompt.predictors.runs.manifest import MANIFEST, Manifest
 from flagprompt.utils.reporting import counted
 
 REQUIREMENTS = "requirements-flagprompt.txt"
-# A path that says where things lie on this machine, with its last part.
-_LOCAL_PATH = re.compile(r"(?:[/\\]|~[\w.-]*[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]).*?([^/\\]*)[/\\]*", re.DOTALL)
-# Under these keys a manifest has text that predictions depend on. A label may well look like a path.
+# How a path opens if it can't be a hub name. Only a revision gives a hub name a second slash.
+_LOCAL_PATH = re.compile(r"/|[~.][\w.-]*/|[A-Za-z]:/|.*\\|[^@/]*/[^@/]*/")
+# Under these keys a manifest has text that only looks like a path, as a label may, or that predictions depend on.
 _VERBATIM = {"pvp", "pattern", "encoder", "targets", "label", "predicted", "text_column", "label_column"}
+_VERBATIM |= {"place", "revision"}
+# No run needs these. peft and other libraries write a README.md beside weights, with paths and even rows in it.
+_NOT_SENT = re.compile(r"/\.|\.md$")
 
 
 def own_files(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
@@ -25,12 +28,12 @@ def own_files(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
         if model.adapter is not None and (model.revision is None or model.tokenizer is not None):
             raise FlagpromptError(
                 f"its adapter needs {model.tokenizer or model.name}, which is on this machine and not in the run; "
-                "put that on the hub, and train with its hub name as the model"
+                "push what `flagprompt export --merge` makes of it, or train on a model that is on the hub"
             )
     files: dict[str, Path | bytes] = {MANIFEST: _manifest_without_paths(folder)}
     for name in sorted(manifest.files):
-        found = {path.relative_to(folder): path for path in [folder / name, *sorted((folder / name).rglob("*"))]}
-        visible = {key.as_posix(): path for key, path in found.items() if "/." not in key.as_posix() and path.is_file()}
+        paths = filter(Path.is_file, [folder / name, *sorted((folder / name).rglob("*"))])
+        visible = {key: path for path in paths if not _NOT_SENT.search(key := path.relative_to(folder).as_posix())}
         if not visible:
             raise FlagpromptError(f"its {name} is missing")
         files |= {key: _graph_without_paths(path) if path.suffix == ".onnx" else path for key, path in visible.items()}
@@ -50,8 +53,8 @@ def _without_paths(value: Any) -> Any:
         return {key: item if key in _VERBATIM else _without_paths(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_paths, value))
-    path = isinstance(value, str) and _LOCAL_PATH.fullmatch(value)
-    return f".../{path[1]}" if path else value
+    is_path = isinstance(value, str) and _LOCAL_PATH.match(value)
+    return f".../{PureWindowsPath(value).name}" if is_path else value  # that class knows both kinds of slash
 
 
 def _graph_without_paths(path: Path) -> bytes:
@@ -71,18 +74,19 @@ def holdings(folder: Path, manifest: Manifest) -> list[str]:
     heads = [tensors for name, tensors in lengths.items() if name.startswith("head-")]
     centres = max((count for head in heads for key, count in head.items() if key.endswith("/centres")), default=0)
     places = any(key.endswith("/origins") for head in heads for key in head)
-    places |= bool((manifest.training or {}).get("mislabelled"))
+    suspects = len((manifest.training or {}).get("mislabelled") or ())
     hashes = lengths.get(manifest.trained_rows or "", {}).get("digests", 0)
     models = sum(model.folder is not None for model in manifest.models)
     held = {
         f"the full text and label of {counted(len(shown), 'row')}, as demonstrations": shown,
-        f"embeddings or hidden states of up to {counted(centres, 'row')} or parts of rows, from which much of "
-        "their text can be recovered, and a head that gives their labels": centres,
+        f"embeddings or hidden states of up to {counted(centres, 'row')} or parts of rows, labelled or not, from which "
+        "much of their text can be recovered, and a head that gives their labels": centres,
         "the file names, line numbers and labels of training rows": places,
+        f"the file name, line number and label of {counted(suspects, 'row')} that may be mislabelled": suspects,
         "a head that was fitted to the rows": heads and not centres and hashes,
         f"the weights of {counted(models, 'model')}; a model that was trained on rows can memorise them": models,
         f"hashes of {counted(hashes, 'row')}, which let anyone check whether a given text was among them": hashes,
-        "the names of the task, its columns and its labels, with its patterns, settings and scores": True,
+        "the names of the task, its columns, labels and models, with its patterns, settings and scores": True,
     }
     return [words for words, is_held in held.items() if is_held]
 
