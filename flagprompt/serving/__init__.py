@@ -1,5 +1,7 @@
 """A predictor behind HTTP, with FastAPI and uvicorn. They are imported on first use, as they come with an extra."""
 
+from __future__ import annotations  # so that `help` shows the signatures without those imports
+
 import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
