@@ -173,7 +173,8 @@ class Model(nn.Module, ABC):
     def read_network(self) -> Any:
         """A new network, with its patches and adapter. Its weights are memory-mapped, in their stored dtype."""
         # New weights follow torch's seed, and leave its generator where the caller had it.
-        with located(self.source.name), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        place = self.source.name if self.source.revision else self.source.folder
+        with located(place), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             network: Any = self._load()
             if self.family.fast_paths:
                 fastpaths.install(network, is_cloze=self.kind == "cloze")

@@ -152,7 +152,7 @@ TRIALS = {
     "--abstain": Trial(),
     "--json": Trial(),
     "--probabilities": Trial(needs="--out out/rows.csv"),
-    "--ordered": Trial(file="stars.csv", given="--labels 1,2,3 --describe 1=bad"),
+    "--ordered": Trial(file="stars.csv", given="--labels 1,2,3 --describe=1=bad --describe=2=okay --describe=3=good"),
     "--confusion": Trial("out/matrix.svg", shows_in="files"),
     "--mistakes": Trial("0", file="other.csv"),
     "--count": Trial("2"),

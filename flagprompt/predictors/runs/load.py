@@ -132,6 +132,7 @@ def _load_model(stored: StoredModel, folder: Path, task: Task, is_exported: bool
         )
         if stored.soft_verbalizer:  # the stored vectors need no words to start from
             model = SoftVerbalizerModel.over(model, [()] * len(task.outcomes), trained=is_whole)
+    model.source = model.source._replace(name=stored.name)  # not the name of its folder in the run
     if stored.legacy_frame:
         model.use_legacy_frame()
     if stored.adapter is not None:
