@@ -15,7 +15,7 @@ from benchmarks.baselines import MAX_LENGTH, TRAINING_BATCH, PetStyleLoop, train
 from benchmarks.context import ROBERTA, Context
 from benchmarks.measuring import seconds
 from flagprompt import Callback, ClozeModel, PromptOptions, Trainer, collate_strategy, load_task, zero_shot
-from flagprompt.models.fastpaths import SWITCH
+from flagprompt.models.fastpaths import GRAPHS_SWITCH
 
 LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
 HAS_GPU = torch.cuda.is_available()
@@ -76,18 +76,18 @@ def _training(context: Context) -> None:
         return trainer_seconds(folder, records, max_steps=steps, **usual, **settings)
 
     our_seconds(2), their_seconds(2, bf16=HAS_GPU)  # these load the kernels
-    ours = our_seconds(steps)
-    context.report(f"training, {steps} steps of {batch}: rows a second", f"{steps * batch / ours:.0f}")
-    with patch.dict(os.environ, {SWITCH: "0"}):
-        context.compare("training: times flagprompt without its fast paths", our_seconds(steps) / ours)
-
+    ours = {"training": our_seconds(steps)}
+    if HAS_GPU:
+        with patch.dict(os.environ, {GRAPHS_SWITCH: "1"}):
+            ours["training with CUDA graphs"] = our_seconds(steps)
     loop, starts = PetStyleLoop(folder, records, DEVICE), range(0, min(len(rows), 8 * batch), batch)
     a_step = _seconds(lambda: [loop.step(range(start, start + batch)) for start in starts]) / len(starts)
-    context.compare("training: times the PET-style loop", a_step * steps / ours, least=10)
-    for name, settings in TRAINER_TRAINING.items():
-        context.compare(
-            f"training: times transformers' Trainer {name}", their_seconds(steps, **settings) / ours, least=2
-        )
+    trainers = {name: their_seconds(steps, **settings) for name, settings in TRAINER_TRAINING.items()}
+    for title, own in ours.items():
+        context.report(f"{title}, {steps} steps of {batch}: rows a second", f"{steps * batch / own:.0f}")
+        context.compare(f"{title}: times the PET-style loop", a_step * steps / own, least=10)
+        for name, theirs in trainers.items():
+            context.compare(f"{title}: times transformers' Trainer {name}", theirs / own, least=2)
 
 
 def _scoring(context: Context) -> None:

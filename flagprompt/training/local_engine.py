@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from flagprompt.cloze import Batch
 from flagprompt.cloze.records import sent
-from flagprompt.models import Hardware
+from flagprompt.errors import FlagpromptError
+from flagprompt.models import Hardware, fastpaths
 from flagprompt.models.activations import set_checkpointing
 from flagprompt.models.batching import TokenBudget
 from flagprompt.models.fastpaths.replayed_body import ReplayedBody
@@ -47,14 +48,21 @@ class LocalEngine(Engine):
             and self._embeddings.requires_grad
             and self._embeddings.is_cpu
         ]
-        self._replayed = ReplayedBody(with_loss.model.network) if self._can_replay(options) else None
+        self._replayed = self._replayed_body(options) if fastpaths.wants_cuda_graphs() else None
         self._clear_gradients()
 
-    def _can_replay(self, options: TrainingOptions) -> bool:
-        model, objective = self._with_loss.model, self._with_loss.objective
-        # A replay runs no Python, so it would skip any hook that the user's objective puts on a layer.
-        is_plain = model.family.fast_paths and objective.is_built_in and not options.checkpoint_activations
-        return self._hardware.device.type == "cuda" and is_plain and ReplayedBody.suits(model.network)
+    def _replayed_body(self, options: TrainingOptions) -> ReplayedBody:
+        network = self._with_loss.model.network
+        obstacles = {
+            "a model of this type": not ReplayedBody.suits(network),
+            "checkpoint_activations or quantization": options.checkpoint_activations or options.quantization == "nf4",
+            # A replay runs no Python, so it would skip any hook that such an objective puts on a layer.
+            "an objective of your own": not self._with_loss.objective.is_built_in,
+            f"the device {self._hardware.device}": self._hardware.device.type != "cuda",
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise FlagpromptError(f"CUDA graphs don't work with {obstacle}; unset {fastpaths.GRAPHS_SWITCH}")
+        return ReplayedBody(network)
 
     def step(self, batch: Batch, lr: float, seed: int) -> StepResult:
         for tensor in self.tensors.values():

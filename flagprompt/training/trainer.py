@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.keywords import TrainingKeywords
-from flagprompt.models import Hardware, Model
+from flagprompt.models import Hardware, Model, fastpaths
 from flagprompt.models.adapters import LEARNING_RATES
 from flagprompt.options import TrainingOptions
 from flagprompt.parallel.config import Config
@@ -271,6 +271,8 @@ class Trainer:
     def _start_engine(self, with_loss: ModelWithLoss, schedule: Schedule, shards: Shards | None) -> Engine:
         if shards is None:
             return LocalEngine(with_loss, schedule, self.options)
+        if fastpaths.wants_cuda_graphs():
+            raise FlagpromptError(f"CUDA graphs don't work under a launcher; unset {fastpaths.GRAPHS_SWITCH}")
 
         from flagprompt.training.deepspeed_engine import DeepSpeedEngine
 

@@ -22,8 +22,9 @@ from flagprompt import (
     load_run,
     zero_shot,
 )
+from flagprompt.models.fastpaths import GRAPHS_SWITCH
 from flagprompt.tasks.data.infer_task import new_task
-from samples import TOPICS, probabilities, topical
+from samples import OFFICIAL, TOPICS, probabilities, topical
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 FAMILIES = ["roberta", "albert", "modernbert", "gpt2", "llama", "t5", "flan", "bart", "glm"]
@@ -79,7 +80,8 @@ def test_a_run_from_half_precision_learns_and_opens_on_a_cpu(tiny, tmp_path, pre
 
 @pytest.fixture
 def replays(monkeypatch):
-    """The CUDA graphs that have been replayed."""
+    """Turns CUDA graphs on, and lists those that have been replayed."""
+    monkeypatch.setenv(GRAPHS_SWITCH, "1")
     seen, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(id(graph)), replay(graph)))
     return seen
@@ -103,8 +105,10 @@ def fitted(folder, task="multi", **settings):
     ],
     ids=str,
 )
-def test_replayed_steps_train_as_a_cpu_does(tiny, replays, name, settings):
-    on_cpu, on_gpu = (fitted(tiny(name, False), device=device, **settings) for device in ("cpu", "cuda"))
+def test_replayed_steps_train_as_a_cpu_does(tiny, replays, monkeypatch, name, settings):
+    on_gpu = fitted(tiny(name, False), **settings)
+    monkeypatch.delenv(GRAPHS_SWITCH)
+    on_cpu = fitted(tiny(name, False), device="cpu", **settings)
     assert_close(on_gpu, on_cpu, 2e-3)
     assert replays or name == "mistral"  # whose window is shorter than these rows
 
@@ -133,7 +137,9 @@ def test_a_layer_that_a_callback_freezes_stays_as_it_is(tiny, replays):
     assert torch.equal(weight, freeze.frozen)
 
 
-def test_training_that_runs_out_of_memory_goes_on_in_smaller_passes(tiny, caplog):
+@pytest.mark.parametrize("graphs", ["0", "1"])
+def test_training_that_runs_out_of_memory_goes_on_in_smaller_passes(tiny, caplog, monkeypatch, graphs):
+    monkeypatch.setenv(GRAPHS_SWITCH, graphs)
     definition, rows = rank_cases.TASKS["multi"]
 
     def scores():
@@ -189,3 +195,14 @@ def test_deepspeed_on_one_rank(tiny, tmp_path, monkeypatch):
         assert "cuda" in result["training"]["hardware"]
         assert_close(result["probabilities"], expected, 1e-3 if name.startswith("fp32") else 0.1)
     assert_close(results["resumed"][0]["probabilities"], results["fp16-2"][0]["probabilities"], 1e-3)
+
+
+def test_the_examples_fp16_job_on_one_rank(tiny, write, tmp_path):
+    rows, out = write("qqp.tsv", OFFICIAL["qqp"][1]), tmp_path / "run"
+    words = [launching.ROOT / "examples/train_superglue.py", "--train", rows, "--dev", rows, "--out", out]
+    words += ["--model", tiny("glm"), "--precision", "fp16", "--epochs", 20, "--checkpoint-activations"]
+    words += ["--deepspeed-config", launching.ROOT / "deepspeed.json"]
+    on_gpu = {"CUDA_VISIBLE_DEVICES": "0", "DS_ACCELERATOR": "cuda"}
+    with launching.started([*launching.torchrun(1), *words], tmp_path / "log", env=on_gpu) as job:
+        assert job.wait() == 0, job.output
+    assert load_run(out).training["hardware"] == "1 x cuda, fp16"

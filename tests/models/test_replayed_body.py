@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import rank_cases
-from flagprompt import ClozeModel, HeadModel, collate_strategy
+from flagprompt import ClozeModel, FlagpromptError, HeadModel, collate_strategy, fit
 from flagprompt.cloze import head_strategy
+from flagprompt.models.fastpaths import GRAPHS_SWITCH
 from flagprompt.models.fastpaths.packed_rows import PackedRows
 from flagprompt.models.fastpaths.replayed_body import ReplayedBody
 
@@ -46,6 +47,11 @@ def test_batches_come_back_whole_from_a_few_shapes():
     assert len(shapes) <= 6
 
 
-@pytest.mark.parametrize("name", ["t5", "deberta", "bloom"])
-def test_other_types_are_left_alone(tiny, name):
-    assert not ReplayedBody.suits(ClozeModel.from_pretrained(tiny(name)).network)
+@pytest.mark.parametrize(
+    ("name", "settings", "obstacle"),
+    [("t5", {}, "of this type"), ("bert", {"checkpoint_activations": True}, "checkpoint_"), ("bert", {}, "device cpu")],
+)
+def test_graphs_that_are_asked_for_and_cannot_be_used_are_refused(tiny, monkeypatch, name, settings, obstacle):
+    monkeypatch.setenv(GRAPHS_SWITCH, "1")
+    with pytest.raises(FlagpromptError, match=f"{obstacle}.*; unset {GRAPHS_SWITCH}"):
+        fit(*rank_cases.TASKS["single"], method="finetune", model=tiny(name), device="cpu", **settings)

@@ -53,9 +53,7 @@ def check_lasts(run, expected, tmp_path):
 
 def test_a_later_format_is_refused():
     change(Path("auto/flagprompt.json"), format=FORMAT + 1)
-    with pytest.raises(
-        FlagpromptError, match=f"it has format {FORMAT + 1}, .* reads formats 1 to {FORMAT}"
-    ):
+    with pytest.raises(FlagpromptError, match=f"it has format {FORMAT + 1}, .* reads formats 1 to {FORMAT}"):
         load_run("auto")
 
 

@@ -13,14 +13,22 @@ from transformers.activations import NewGELUActivation
 from flagprompt.errors import FlagpromptError
 from flagprompt.models.fastpaths import dropout, onednn, readout, t5_attention
 
-SWITCH = "FLAGPROMPT_FAST_PATHS"
+SWITCH, GRAPHS_SWITCH = "FLAGPROMPT_FAST_PATHS", "FLAGPROMPT_CUDA_GRAPHS"
 
 
 def are_enabled() -> bool:
     """Whether the environment allows the fast paths. A model asks once, when it is created."""
-    value = os.environ.get(SWITCH) or "1"
+    return _is_on(SWITCH, default="1")
+
+
+def wants_cuda_graphs() -> bool:
+    return _is_on(GRAPHS_SWITCH, default="0")
+
+
+def _is_on(switch: str, default: str) -> bool:
+    value = os.environ.get(switch) or default
     if value not in ("0", "1"):
-        raise FlagpromptError(f"the environment variable {SWITCH} must be 0 or 1, not {value!r}")
+        raise FlagpromptError(f"the environment variable {switch} must be 0 or 1, not {value!r}")
     return value == "1"
 
 
