@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -15,6 +16,10 @@ ROWS = reviews(8)
 EXACT = ScoringOptions(precision="fp32", device="cpu")
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def stored_in(dtype, folder, copy, but=()):
     """A copy of a checkpoint in another dtype, except for the tensors that have one of `but` in their names."""
     tensors = load_file(shutil.copytree(folder, copy) / "model.safetensors")
@@ -26,12 +31,13 @@ def stored_in(dtype, folder, copy, but=()):
     return copy
 
 
-def plain_network(folder, in_nf4=False, network_class=None, **settings):
+def plain_network(folder, in_nf4=False, network_class=None, **of_nf4):
     """A checkpoint as transformers alone loads it."""
+    settings = {}
     if in_nf4:
         bitsandbytes()
-        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        settings |= {"quantization_config": config, "device_map": {"": "cpu"}}
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", **of_nf4)
+        settings = {"quantization_config": config, "device_map": {"": "cpu"}}
     network_class = network_class or ClozeModel.from_pretrained(folder).family.network_class
     network = network_class.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **settings)
     for module in network.modules():
@@ -39,9 +45,9 @@ def plain_network(folder, in_nf4=False, network_class=None, **settings):
     return network
 
 
-def saved_in_nf4(folder, copy):
+def saved_in_nf4(folder, copy, **settings):
     (shutil.copytree(folder, copy) / "model.safetensors").unlink()
-    plain_network(folder, in_nf4=True).save_pretrained(copy)
+    plain_network(folder, in_nf4=True, **settings).save_pretrained(copy)
     return copy
 
 

@@ -31,7 +31,9 @@ def attach(adapter: Adapter, network: Any, weights: Mapping[str, Tensor], task_t
     """
     body = {id(each) for name, each in network.base_model.named_parameters() if "pooler" not in name}
     head = {name: each for name, each in network.named_parameters() if task_type == "SEQ_CLS" and id(each) not in body}
-    unfrozen = list(head.values())
+    for name in [name for name in head if is_quantized(head[name])]:  # a checkpoint in nf4 may have its pooler so
+        dequantize_layer(network, name.removesuffix(".weight"), torch.float32)
+    unfrozen = list(map(network.get_parameter, head))
     if hasattr(network, "label_vectors"):  # a soft verbalizer's, which are trained under any adapter
         unfrozen += network.label_vectors.parameters()
     network.requires_grad_(False)

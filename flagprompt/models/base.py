@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -82,6 +83,8 @@ class Model(nn.Module, ABC):
         self._adapter_folder: Path | None = None
         self._adapter_weights: dict[str, nn.Parameter] = {}  # they outlive the frozen weights that are under them
         self._network: Any = None
+        # Trained weights that no file holds, while a copy is quantized or spread. A tuple, so as not to be a submodule.
+        self._unsaved: tuple[nn.Module, ...] = ()
         self._cache: dict[Hashable, tuple[list[int], Any]] = {}
         self._is_whole = True  # False if the network in memory is a shard, or was cast to a lower precision
         self._is_placed = False  # whether `materialize` has put it on `hardware`
@@ -109,7 +112,7 @@ class Model(nn.Module, ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves frozen weights in their files."""
         left_out: dict[str, Any] = {"_modules": {}, "_network": None, "placement": None}
-        left_out = {} if self.trained_as and self.adapter is None else left_out
+        left_out = {} if self.trained_as and self.adapter is None and not self._unsaved else left_out
         return super().__getstate__() | left_out | {"_cache": {}}
 
     def train(self, mode: bool = True) -> Self:
@@ -172,6 +175,9 @@ class Model(nn.Module, ABC):
 
     def read_network(self) -> Any:
         """A new network, with its patches and adapter. Its weights are memory-mapped, in their stored dtype."""
+        if self._unsaved:
+            with torch.inference_mode(False):
+                return deepcopy(self._unsaved[0]).train(self.training)
         # New weights follow torch's seed, and leave its generator where the caller had it.
         with located(self.source.name), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             network: Any = self._load()
@@ -216,8 +222,8 @@ class Model(nn.Module, ABC):
             raise FlagpromptError(f"int8 is one of the fast paths, which {fastpaths.SWITCH}=0 turns off")
         if hardware.precision == "int8" and in_nf4:
             raise FlagpromptError(f"{self.source.name} is saved in nf4; for the precision int8, give the full model")
-        if hardware.rebuilds_network and self.adapter is None and not self.has_files():
-            raise FlagpromptError("quantization and device_map read the weights from files; save the run, and load it")
+        if hardware.rebuilds_network and self.adapter is None and self._is_whole and not self.has_files():
+            self._unsaved = (self.whole_network().cpu(),)
         # A whole network may have been changed in place, so it is kept, and autocast narrows it on every call.
         if not self._is_whole or self.adapter is not None or hardware.rebuilds_network or in_nf4:
             self._drop_network()
@@ -239,7 +245,7 @@ class Model(nn.Module, ABC):
         """Replace the network in memory. With None, the weights are read again when they are next needed."""
         self._network, self.hardware, self._is_whole, self.placement = network, hardware, is_whole, placement
         self._adapter_weights = trained_parameters(network) if placement is None else {}
-        self._cache, self._is_placed = {}, False
+        self._cache, self._is_placed, self._unsaved = {}, False, () if is_whole else self._unsaved
 
     def cached[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """Memoize something that is computed from the weights, such as their int8 copy, until they change."""
@@ -267,9 +273,8 @@ class Model(nn.Module, ABC):
 
     def move_to(self, folder: Path) -> None:
         """From now on, read the weights from a folder that `save` wrote."""
-        self._saved_as = self.trained_as
         if self.adapter is not None:
-            self._adapter_folder = folder.resolve()
+            self._adapter_folder, self._saved_as = folder.resolve(), self.trained_as
             return
         self._set_folder(folder, folder)
 
@@ -277,7 +282,7 @@ class Model(nn.Module, ABC):
         family = find_family(config_folder)
         family.fast_paths = self.family.fast_paths  # the network in memory keeps its patches, or its lack of them
         self.source, self.family = self.source._replace(revision=None, folder=folder.resolve()), family
-        self.tokenizer_path = None
+        self.tokenizer_path, self._saved_as, self._unsaved = None, self.trained_as, ()
 
     def save(self, folder: Path) -> None:
         """Write the weights and the tokenizer as transformers does. An adapter is written alone, as peft does.

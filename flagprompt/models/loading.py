@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from functools import reduce
 from logging import Logger
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
 from torch import Tensor
 from transformers import modeling_utils
+from transformers.integrations import hub_kernels
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
+from flagprompt.models.activations import layers_of
 from flagprompt.models.quantization import is_saved_in_nf4
-from flagprompt.models.weightless import weightless_network
 from flagprompt.utils.dry_run import is_dry_run
 from flagprompt.utils.hub import weight_files
 
@@ -41,11 +43,11 @@ def errors_only(logger: Logger) -> Iterator[None]:
 
 def check_files(folder: Path) -> None:
     """Refuse a folder that is not a whole checkpoint, before any weights are read."""
+    if (folder / "adapter_config.json").is_file():  # transformers would hand it to peft, which imports what it names
+        raise FlagpromptError("the folder holds a peft adapter; merge that into its model, as `export --merge` does")
     if not (folder / "config.json").is_file():
         hint = "; a run folder goes after --run" if (folder / "flagprompt.json").is_file() else ""
         raise FlagpromptError(f"the folder has no config.json{hint}")
-    if (folder / "adapter_config.json").is_file():  # transformers would hand it to peft, which imports what it names
-        raise FlagpromptError("the folder holds a peft adapter; merge that into its model, as `export --merge` does")
     for file in weight_files(folder) or [folder / "model.safetensors"]:
         if not (file.is_file() or is_dry_run()):
             raise FlagpromptError(f"its weights are missing: there is no {file.name}")
@@ -68,8 +70,8 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
     config._attn_implementation = config._experts_implementation = None
     config.return_dict = True
     if is_dry_run():
-        with quietly():
-            return weightless_network(network_class, config), []
+        with quietly(), _no_hub_kernels():
+            return _weightless(network_class, config), []
     # transformers would put nf4 weights on the first GPU.
     where = {"device_map": {"": "cpu"}} if is_saved_in_nf4(config) else {}
 
@@ -86,8 +88,9 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
         )
 
     try:
-        with quietly():
+        with quietly(), _no_hub_kernels():
             dtype, others = _stored_dtypes(folder)
+            config = _sparing_plain_layers(network_class, folder, config) if where else config
             network, report = read(dtype)
             if not _restore(network, others, report["unexpected_keys"]):
                 network, report = read(reduce(torch.promote_types, (each.dtype for each in others.values()), dtype))
@@ -100,16 +103,46 @@ def load_network(network_class: Any, folder: Path, config: Any) -> tuple[Any, li
     return network, sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
 
 
+def _weightless(network_class: Any, config: Any) -> Any:
+    """A network on the meta device, whose weights have their shapes and the config's dtype, and take no memory."""
+    dtype = config.dtype or torch.float32
+    with torch.device("meta"):
+        if hasattr(network_class, "from_config"):  # one of the Auto classes
+            return network_class.from_config(config, dtype=dtype, trust_remote_code=False)
+        return network_class(config).to(dtype)
+
+
+def _no_hub_kernels() -> AbstractContextManager[None]:
+    """With a GPU at hand, RWKV and a few others fetch a kernel as they are built. If that fails, they do without."""
+
+    def refuse(name: str, *_: Any, **__: Any) -> NoReturn:
+        raise ImportError(f"{name} is code on the hub")
+
+    return _replaced(hub_kernels, "get_kernel", refuse)
+
+
+def _sparing_plain_layers(network_class: Any, folder: Path, config: Any) -> Any:
+    """An nf4 checkpoint's config, with its new or plain heads listed. transformers would make those of nf4 layers."""
+    names = [name for file in weight_files(folder) for name in modeling_utils.load_state_dict(file, "meta")]
+    # transformers may rename the start of a path, so layers are known by its end.
+    packed = {tuple(name.split(".")[-4:-2]) for name in names if name.endswith(".weight.absmax")}
+    config = deepcopy(config)
+    network = _weightless(network_class, deepcopy(config))
+    inside = {module for layer in layers_of(network) for module in layer.modules()}
+    plain = [
+        name
+        for name, module in network.named_modules()
+        if isinstance(module, torch.nn.Linear) and module not in inside and tuple(name.split(".")[-2:]) not in packed
+    ]
+    settings = getattr(config, "quantization_config", None) or config.get_text_config(decoder=True).quantization_config
+    settings["llm_int8_skip_modules"] = [*(settings.get("llm_int8_skip_modules") or ()), *plain]
+    return config
+
+
 def _finish_nf4(network: Any) -> None:
     """Make a network from an nf4 checkpoint like one that is quantized after loading."""
     network._weight_conversions = None  # saving would try to reverse the step that read the nf4 tensors, and fail
     vars(network).pop("is_loaded_in_4bit", None)  # peft would pick layers of another kind
-    for name, module in list(network.named_modules()):
-        # A new head is made of nf4 layers with no weights.
-        if hasattr(module, "quant_state") and getattr(module.weight, "quant_state", None) is None:
-            network.set_submodule(
-                name, torch.nn.Linear(module.in_features, module.out_features, module.bias is not None)
-            )
 
 
 def check_none_missing(missing: list[str], cause: str = "its weights are partial") -> None:

@@ -30,6 +30,8 @@ def bitsandbytes() -> Any:
         complaints.disabled = False
         del sys.modules["kernels"]
         sys.modules.update({"kernels": kernels} if kernels else {})
+        if on_mac := sys.modules.get("bitsandbytes.backends.mps.ops"):  # it would fetch its own at the first product
+            vars(on_mac)["_kernel_load_failed"] = True
 
 
 def peft() -> Any:
@@ -62,7 +64,8 @@ def is_quantized(tensor: Tensor | None) -> bool:
 def quantizable(network: Any) -> list[str]:
     """The paths of the blocks' matrices, less an adapter's, and those whose own model reads or casts them."""
     inside = {id(module) for layer in layers_of(network) for module in layer.modules()}
-    spared = {"lora_A", "lora_B", "router", *(network._keep_in_fp32_modules or ())}
+    # T5's relatives cast the input of `wo` to its weight's dtype, which would be that of the packed bytes.
+    spared = {"lora_A", "lora_B", "router", "wo", *(network._keep_in_fp32_modules or ())}
     return [
         name
         for name, module in network.named_modules()

@@ -1,11 +1,14 @@
 """nf4 through bitsandbytes, on a CPU."""
 
+import pickle
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from large_models import (
     EXACT,
     ROWS,
@@ -15,10 +18,11 @@ from large_models import (
     plain_network,
     saved_in_nf4,
     scores,
+    slow,
     tuned,
 )
 
-from flagprompt import FlagpromptError, ScoringOptions, export_onnx, fit, load_run, load_task
+from flagprompt import FlagpromptError, ScoringOptions, export_onnx, fit, load_run, load_task, merge_adapter
 from flagprompt.models.quantization import is_quantized
 from launching import ROOT, run_cases, torchrun
 from published import change
@@ -29,7 +33,7 @@ def quantized(model):
     return {name for name, each in model.network.named_parameters() if is_quantized(each)}
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize("name", ["llama", slow("gpt2"), slow("t5")])
 def test_nf4_scores_as_transformers_own_does(tiny, tmp_path, monkeypatch, name):
     monkeypatch.setattr("flagprompt.models.quantization._PART", 768)
     predictor, reference = frozen(tiny(name), quantization="nf4"), plain_network(tiny(name), in_nf4=True)
@@ -47,7 +51,7 @@ def test_nf4_scores_as_transformers_own_does(tiny, tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize(
     ("name", "method", "peft"),
-    [("llama", "finetune", "lora"), ("t5", "t-few", "ia3"), ("roberta", "supervised", "lora")],
+    [("llama", "finetune", "lora"), slow("t5", "t-few", "ia3"), slow("roberta", "supervised", "lora")],
 )
 def test_an_adapter_learns_in_nf4_and_the_run_remembers(tiny, tmp_path, name, method, peft):
     options = {"method": method, "peft": peft, "steps": 10, "log_interval": 1, "quantization": "nf4"}
@@ -59,6 +63,7 @@ def test_an_adapter_learns_in_nf4_and_the_run_remembers(tiny, tmp_path, name, me
     assert scores(whole).tolist() != scores(predictor).tolist() and not quantized(whole.model)
 
 
+@pytest.mark.slow
 def test_training_resumes_only_in_the_same_quantization(tiny, tmp_path):
     options = {
         "steps": 4,
@@ -74,16 +79,21 @@ def test_training_resumes_only_in_the_same_quantization(tiny, tmp_path):
     assert scores(tuned(tiny("llama"), quantization="nf4", resume=True, **options)).tolist() == whole.tolist()
 
 
-@pytest.mark.parametrize("method", ["finetune", "supervised"])
+@pytest.mark.parametrize("method", [slow("finetune"), "supervised"])
 def test_a_checkpoint_in_nf4_trains_as_one_quantized_on_loading(tiny, tmp_path, method):
     saved = tuned(saved_in_nf4(tiny("llama"), tmp_path / "nf4"), method=method)
     assert scores(saved) == pytest.approx(scores(tuned(tiny("llama"), method=method, quantization="nf4")), abs=1e-4)
 
 
-def test_a_checkpoint_in_nf4_takes_a_new_head_of_several_layers(tiny, tmp_path):
-    saved = saved_in_nf4(tiny("roberta"), tmp_path / "nf4")
+@pytest.mark.parametrize(("name", "trained"), [("roberta", "classifier.dense"), ("bert", "bert.pooler.dense")])
+def test_a_head_on_a_checkpoint_in_nf4_is_of_plain_layers(tiny, tmp_path, name, trained):
+    whole = shutil.copytree(tiny(name), tmp_path / "whole")
+    transformers.AutoModelForPreTraining.from_config(transformers.AutoConfig.from_pretrained(whole)).save_pretrained(
+        whole
+    )
+    saved = saved_in_nf4(whole, tmp_path / "nf4", network_class=transformers.AutoModelForPreTraining)
     predictor = tuned(saved, method="supervised", save_dir=tmp_path / "run")
-    assert predictor.model.network.classifier.dense.weight.requires_grad and quantized(predictor.model)
+    assert predictor.model.network.get_submodule(trained).weight.requires_grad and quantized(predictor.model)
     assert scores(load_run(tmp_path / "run", EXACT)).tolist() == scores(predictor).tolist()
 
 
@@ -109,13 +119,44 @@ def test_auto_fits_in_nf4_and_remembers(tiny, tmp_path):
         export_onnx(reloaded, tmp_path / "exported")
 
 
-def test_weights_that_exist_only_in_memory_are_not_quantized_away(tiny):
-    predictor = tuned(tiny("llama"), peft=None)
-    before, predictor.options = scores(predictor), replace(EXACT, quantization="nf4")
-    with pytest.raises(FlagpromptError, match="save the run"):
-        scores(predictor)
-    predictor.options = EXACT
-    assert scores(predictor).tolist() == before.tolist()
+def test_weights_that_no_file_holds_are_quantized_in_a_copy(tiny, tmp_path):
+    """As auto's student is, between its training and the saving of the run."""
+    predictor, in_nf4 = tuned(tiny("llama"), peft=None), replace(EXACT, quantization="nf4")
+    before, predictor.options = scores(predictor), in_nf4
+    found = scores(predictor)
+    assert quantized(predictor.model) and found.tolist() != before.tolist()
+    copy = pickle.loads(pickle.dumps(predictor))
+    predictor.save(tmp_path)
+    assert scores(load_run(tmp_path, EXACT)).tolist() == scores(copy).tolist() == found.tolist()
+    for each in (predictor, copy):
+        each.options = EXACT
+        assert scores(each).tolist() == before.tolist()
+
+
+def test_a_layer_whose_input_takes_its_weights_dtype_is_spared(tiny):
+    predictor = frozen(tiny("switch"), quantization="nf4")
+    assert scores(predictor) == pytest.approx(scores(frozen(tiny("switch"))), abs=0.1)
+    assert {name.split(".")[-2] for name in quantized(predictor.model)} == {"q", "k", "v", "o", "wi"}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": ["lm_head", "model.layers.0.mlp"]}),
+        slow("roberta", {}),  # transformers quantizes its head's dense layer too, and a vision tower
+        slow("gemma3-vision", {}),
+    ],
+)
+def test_a_checkpoint_in_nf4_keeps_its_own_choice_of_layers(tiny, tmp_path, name, settings):
+    saved, reference = (
+        saved_in_nf4(tiny(name), tmp_path / "nf4", **settings),
+        plain_network(tiny(name), True, **settings),
+    )
+    model = frozen(saved).model
+    torch.testing.assert_close(own_logits(model), plain_logits(reference, model))
+    assert quantized(model) == {name for name, each in reference.named_parameters() if is_quantized(each)}
+    predictor = tuned(saved)
+    assert scores(merge_adapter(predictor, tmp_path / "merged")) == pytest.approx(scores(predictor), abs=1e-5)
 
 
 def test_what_nf4_cannot_do_is_refused_before_loading(tiny, tmp_path, no_weights, monkeypatch):
@@ -136,18 +177,23 @@ def test_what_nf4_cannot_do_is_refused_before_loading(tiny, tmp_path, no_weights
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("option", ["quantization='nf4'", "quantization=None"])
-def test_no_kernel_is_fetched(tiny, option):
-    """bitsandbytes asks for one when it is first imported, as peft does too, on a processor with bf16."""
-    script = f"""
-import kernels, sys
+def test_bitsandbytes_fetches_no_kernel():
+    """It would as peft imports it on a processor with bf16, and at its first product on a Mac. This poses as both."""
+    script = """
+import ctypes, kernels, sys
+from unittest import mock
+from flagprompt.models.quantization import peft
 asked = []
-kernels.get_kernel = lambda *names, **_: asked.append(names)
-from large_models import tuned
-tuned({str(tiny("llama"))!r}, {option})
-assert "bitsandbytes" in sys.modules and sys.modules["kernels"] is kernels and not asked, asked
+kernels.get_kernel = lambda name, **_: asked.append(name)
+with mock.patch.multiple(ctypes.CDLL, has_avx512bf16_cpu=lambda _: True, create=True), mock.patch(
+    "torch.backends.mps.is_available", return_value=True
+), mock.patch("platform.mac_ver", return_value=("26.0", "", "")):
+    peft()
+ops = sys.modules["bitsandbytes.backends.cpu.ops"], sys.modules["bitsandbytes.backends.mps.ops"]
+assert ops[0].gemm_4bit_forward_kernel is ops[1]._get_kernel() is None
+assert sys.modules["kernels"] is kernels and not asked, asked
 """
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", check=True)
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.slow
