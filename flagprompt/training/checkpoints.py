@@ -81,6 +81,9 @@ class Checkpoints:
             for name in progress.files:
                 with safe_open(folder / Path(name).name, "pt") as file:
                     file_of |= dict.fromkeys(file.keys(), folder / Path(name).name)
+            if lacking := [name for name in owners if f"{name}/weight" not in file_of]:
+                # As with IA3 on Phi-3, which format 2 didn't give to attention.
+                raise FlagpromptError(f"{folder} didn't train {lacking[0]}; start again with --overwrite")
             for name, owner in owners.items():
                 optional = [key for key in STATE_KEYS[1:] if f"{name}/{key}" in file_of]
                 keeps_best = progress.best_step is not None and owner == engine.ranks.rank

@@ -1,6 +1,8 @@
 """Which layers get an adapter, its files in peft's layout, and merging it."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from large_models import (
     plain_network,
     saved_in_nf4,
     scores,
+    slow,
     stored_in,
     tuned,
 )
@@ -41,16 +44,19 @@ def layers(folder, adapter):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in ("roberta", "gpt2", "t5", "gemma3-vision", "mistral3")),
-        *((name, {"peft": "ia3"}) for name in ("bert", "gpt2", "phi3")),
-        ("llama", {"quantization": "nf4"}),
+        ("gemma3-vision", {}),
+        ("phi3", {"peft": "ia3"}),
+        *(slow(name, {}) for name in ("roberta", "gpt2", "t5", "mistral3")),
+        *(slow(name, {"peft": "ia3"}) for name in ("bert", "gpt2")),
+        slow("llama", {"quantization": "nf4"}),
+        slow("roberta", {"quantization": "nf4"}),
         ("llama", {"lora_targets": ("q_proj", "mlp.up_proj"), "lora_dropout": 0.1, "lora_rank": 2, "lora_alpha": 3}),
     ],
 )
 def test_peft_opens_an_adapter_and_scores_the_same(tiny, tmp_path, name, options):
     model, base = (
         tuned(tiny(name), save_dir=tmp_path, **options).model,
-        plain_network(tiny(name), "quantization" in options),
+        plain_network(tiny(name), "quantization" in options, llm_int8_skip_modules=["lm_head"]),
     )
     assert {path.name for path in model_folder(tmp_path).iterdir()} == {
         "adapter_config.json",
@@ -63,7 +69,7 @@ def test_peft_opens_an_adapter_and_scores_the_same(tiny, tmp_path, name, options
     assert opened.peft_config["default"].base_model_name_or_path == str(tiny(name))
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "llama"])
+@pytest.mark.parametrize("name", ["bert", *map(slow, ("roberta", "distilbert", "llama"))])
 def test_peft_opens_an_adapter_with_its_head(tiny, tmp_path, name):
     predictor = tuned(tiny(name), method="supervised", save_dir=tmp_path)
     base = plain_network(tiny(name), network_class=transformers.AutoModelForSequenceClassification)
@@ -113,15 +119,30 @@ def test_an_adapter_of_format_2_opens_on_the_layers_that_it_has(tiny, tmp_path):
         scores(load_run(tmp_path, EXACT))
 
 
+@pytest.mark.parametrize("stored", ["format-1", slow("format-2")])
+def test_a_stored_checkpoint_of_an_adapter_resumes(cli, tmp_path, monkeypatch, stored):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored" / stored, tmp_path / stored))
+    words = "train --task task.toml --train rows.csv --dev rows.csv --model model --method finetune --steps 6"
+    words += " --lr 0.02 --precision fp32 --peft lora --lora-rank 2 --resume --out"
+    shutil.copytree("stopped-lora", "fewer")
+    assert "resuming after step 4" in cli(*words.split(), "stopped-lora").err
+    assert scores(load_run("stopped-lora", EXACT)) == pytest.approx(scores(load_run("lora", EXACT)), abs=1e-5)
+    assert "holds this run, finished" in cli(*words.split(), "lora").err
+
+    [path] = Path("fewer").rglob("*.safetensors")
+    save_file({name: each.clone() for name, each in load_file(path).items() if "query" not in name}, path)
+    assert "query.lora_A.default.weight; start again" in cli(*words.split(), "fewer", fails=True).err
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama", {}),
         ("gpt2", {"quantization": "nf4"}),
         ("gpt2", {"peft": "ia3"}),
-        ("t5", {"peft": "ia3", "quantization": "nf4"}),
-        ("roberta", {"method": "supervised"}),
-        ("roberta", {"method": "soft-verbalizer"}),
+        slow("llama", {}),
+        slow("t5", {"peft": "ia3", "quantization": "nf4"}),
+        slow("roberta", {"method": "supervised"}),
+        slow("roberta", {"method": "soft-verbalizer"}),
     ],
 )
 def test_a_merged_run_scores_as_its_adapter_did(tiny, tmp_path, name, options):
@@ -156,3 +177,8 @@ def test_merging_is_refused_where_it_would_mean_nothing_or_lose_a_run(tiny, tmp_
         merge_adapter(predictor, tmp_path / "run", overwrite=True)
     with pytest.raises(FlagpromptError, match="overwrite"):
         merge_adapter(predictor, tmp_path)
+    [base] = merge_adapter(predictor, tmp_path / "merged").parts
+    with pytest.raises(FlagpromptError, match="the model that this adapter stands on"):
+        merge_adapter(tuned(base.model.source.folder, steps=1), tmp_path / "merged", overwrite=True)
+    with pytest.raises(FlagpromptError, match="holds a peft adapter"):
+        ClozeModel.from_pretrained(model_folder(tmp_path / "run"))

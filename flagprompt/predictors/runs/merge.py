@@ -21,7 +21,8 @@ def merge_adapter(predictor: Predictor, folder: str | Path, overwrite: bool = Fa
     Args:
         predictor: One that was trained with `peft="lora"` or `peft="ia3"`. It is not changed.
         folder: Where to write.
-        overwrite: Write into a folder that is not empty. That replaces a run there, unless it has an adapter.
+        overwrite: Write into a folder that is not empty. That replaces a run there, unless it has an adapter or
+            is the base of this one.
 
     Returns:
         The merged predictor. `load_run(folder)` gives the same.
@@ -44,7 +45,10 @@ def merge_adapter(predictor: Predictor, folder: str | Path, overwrite: bool = Fa
         raise FlagpromptError("p-tuning adds a prompt and changes no weights, so it can't be merged")
     if (folder / MANIFEST).exists() and any(stored.adapter for stored in read_manifest(folder).models):
         raise FlagpromptError(f"{folder} holds an adapter, which a merged run never replaces; use another folder")
-    Output(folder, overwrite, [part.model.source.folder for part in predictor.parts], is_folder=True)
+    bases = [part.model.source.folder for part in predictor.parts]
+    if (folder / MANIFEST).exists() and folder.resolve() in [base.parent for base in bases]:
+        raise FlagpromptError(f"{folder} holds the model that this adapter stands on; use another folder")
+    Output(folder, overwrite, bases, is_folder=True)
     merged = deepcopy(predictor)  # it leaves the frozen weights in their files
     for model in {id(part.model): part.model for part in merged.parts}.values():
         model.merge_adapter(predictor.options.quantization)
