@@ -81,11 +81,11 @@ class ClozeModel(Model):
             if family.name == "causal" and _is_bidirectional(family.config.get_text_config()):
                 raise FlagpromptError("its config turns on bidirectional attention, so it would see its own answers")
             if tokenizer is None:
-                return cls(source, family, family.tokenizer(str(name), source.folder, input_form))
+                return cls(source, family, family.tokenizer(source.name, source.folder, input_form))
         with located(tokenizer):
             path = Path(tokenizer) if Path(tokenizer).is_file() else fetch(tokenizer, weights=False).folder
             # With another tokenizer, the hub's name no longer describes the model.
-            model = cls(source._replace(revision=None), family, family.tokenizer(str(name), path, input_form))
+            model = cls(source._replace(revision=None), family, family.tokenizer(source.name, path, input_form))
             model.tokenizer_path = path.resolve()
             return model
 

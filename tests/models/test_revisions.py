@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from large_models import ROWS
+from large_models import ROWS, slow
 
-from flagprompt import ClozeModel, FlagpromptError, PromptOptions, zero_shot
+from flagprompt import ClozeModel, FlagpromptError, PromptOptions, fit, zero_shot
 from flagprompt.utils.hub import fetch
 from samples import TASK, as_csv, sentiment
 
@@ -66,7 +66,7 @@ def test_a_run_stores_the_commit(cli, tmp_path, words):
     )
 
 
-@pytest.mark.parametrize("models", [f'["{NAME}@v1"]', f'["{NAME}"]\noptions = {{ revision = "v1" }}'])
+@pytest.mark.parametrize("models", [f'["{NAME}@v1"]', slow(f'["{NAME}"]\noptions = {{ revision = "v1" }}')])
 def test_a_grid_is_keyed_by_the_commit(cli, hub, tmp_path, monkeypatch, models):
     grid = f'methods = ["zero-shot"]\nmodels = {models}\n[[tasks]]\ntask = "task.toml"\nevaluation = "rows.csv"\n'
     (tmp_path / "grid.toml").write_text(grid)
@@ -90,3 +90,14 @@ def test_a_revision_is_never_ignored_or_guessed(cli, tiny, tmp_path):
     with pytest.raises(FlagpromptError, match="loaded at another revision"):
         zero_shot(sentiment(), ClozeModel.from_pretrained(f"{NAME}@v1"), PromptOptions(revision="main"))
     assert fetch(shutil.copytree(tiny("bert"), tmp_path / "copy@v1")).folder == tmp_path / "copy@v1"
+
+
+def test_a_revision_is_no_part_of_the_name_that_decides_the_input(hub, tiny):
+    for name, model in (("flan", "t5"), ("e5-small", "bert")):
+        repository = shutil.copytree(hub, hub.with_name(f"models--someone--{name}"))
+        shutil.copytree(tiny(model), repository / "snapshots" / OLD, dirs_exist_ok=True)
+        (repository / "refs/release").mkdir()
+        (repository / "refs/release/1").write_text(OLD)
+    assert ClozeModel.from_pretrained("someone/flan@release/1").tokenizer.form.instruction
+    [scorer] = fit(sentiment(), ROWS, embedding_model="someone/e5-small@release/1").parts
+    assert scorer.strategy.pvp.pattern.startswith("query: ")
