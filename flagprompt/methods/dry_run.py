@@ -97,7 +97,8 @@ def estimate_memory(
         ranks = ranks or (None if job.options.deepspeed_config is None else 1)
     with dry_run(ranks or 1), keeping_random_state():
         job, workloads = _plan(job, method)
-        return estimate(workloads, job.options, ranks, None if device_memory is None else round(device_memory * 1e9))
+        capacity = None if device_memory is None else max(round(device_memory * 1e9), 1)
+        return estimate(workloads, job.options, ranks, capacity)
 
 
 def _plan(job: Job, method: str) -> tuple[Job, list[Workload]]:

@@ -114,7 +114,7 @@ class _Estimator:
             raise FlagpromptError(
                 f"model_parallel_size {self._tensor_size} doesn't divide the number of ranks, {ranks}"
             )
-        if options.precision == "int8" or options.device_map is not None:
+        if options.precision == "int8" or options.device_map or options.max_memory:
             raise FlagpromptError("a dry run can't estimate int8 or a device_map, which fit themselves to the weights")
         self._hardware = _hardware(options, is_elsewhere=capacity is not None)
         self._capacity = capacity or _capacity(self._hardware.device, ranks or 1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from large_models import EXACT, ROWS, frozen, room_for, scores, stored_in, tuned
+from large_models import EXACT, ROWS, frozen, room_for, scores, slow, stored_in, tuned
 
 from flagprompt import FlagpromptError, Trainer, collate_strategy, fit, load_run
 from flagprompt.models.activations import layers_of
@@ -30,7 +30,7 @@ def test_blocks_that_do_not_fit_are_read_from_the_checkpoint(tmp_path, caplog):
     assert scores(load_run(tmp_path / "run", whole.options)) == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("name", ["roberta", "albert", "gpt2", "t5", "glm", "gemma3-vision"])
+@pytest.mark.parametrize("name", ["roberta", *map(slow, ("albert", "gpt2", "t5", "glm", "gemma3-vision"))])
 def test_every_family_scores_from_the_disk(tiny, name):
     for verbalizer in (SINGLE, MULTI):
         whole = frozen(tiny(name), verbalizer)

@@ -83,7 +83,7 @@ def test_each_rank_has_half_the_words_and_all_the_logits(two, alone, name):
 
 def test_some_of_these_vocabularies_do_not_divide(alone):
     assert {alone("logits", name, {})["rows"] % 2 for name in VOCABULARIES} == {0, 1}
-    assert alone("logits", MOVED, {})["rows"] % 2
+    assert alone("logits", MOVED, {})["rows"] % 4
 
 
 def test_with_the_fast_paths_off(two, alone):

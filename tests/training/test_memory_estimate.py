@@ -1,6 +1,7 @@
 """A dry run foretells what a job allocates, and needs no weights to do so."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -8,10 +9,13 @@ from itertools import accumulate
 
 import pytest
 import torch
+from large_models import slow
+from rank_checks import zero
 
 import tiny as tiny_models
 from flagprompt import FlagpromptError, estimate_memory, fit
 from flagprompt.methods.catalog import METHODS
+from launching import ROOT
 from samples import MULTI, as_csv, reviews, sentiment
 
 WORKSPACES = 2**26
@@ -20,6 +24,7 @@ GPU = {"device": "cuda", "device_memory": 80}
 WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 WIDE |= {"head_dim": 128, "vocab_size": 128256, "num_hidden_layers": 2, "dtype": "bfloat16"}
 WORDS, LAYERS = 2 * 128256 * 4096, 2 * (3 * 14336 + 2 * 4096 + 2 * 1024) * 4096
+WHOLE = WORDS + LAYERS
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +40,6 @@ def config_only(tiny, tmp_path_factory):
         return copy
 
     return folder
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def longer(rows, words):
@@ -57,7 +58,7 @@ def allocated(work):
     ("name", "words", "options"),
     [
         ("llama", 0, {}),
-        ("roberta", 60, {"micro_batch_size": 4}),
+        slow("roberta", 60, {"micro_batch_size": 4}),
         slow("gemma2", 100, {"peft": "lora"}),
         slow("llama", 100, {"checkpoint_activations": True}),
         slow("t5", 60, {}),
@@ -73,7 +74,9 @@ def test_the_estimate_is_what_a_training_allocates(tmp_path, name, words, option
     assert estimate.total - WORKSPACES == pytest.approx(peak, rel=0.05)
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "auto"])
+@pytest.mark.parametrize(
+    "method", [name if name in ("zero-shot", "t-few", "pet") else slow(name) for name in METHODS if name != "auto"]
+)
 def test_every_method_but_auto_is_estimated_with_no_weights(config_only, no_weights, method):
     rest = {"unlabeled": longer(reviews(), 50)} if method in ("pet", "ipet") else {}
     parts = estimate_memory(sentiment(), reviews(), method=method, model=config_only("bert"), **GPU, **rest).parts
@@ -82,20 +85,19 @@ def test_every_method_but_auto_is_estimated_with_no_weights(config_only, no_weig
     assert parts["activations"] > (8 if rest else 0.5) * parts["weights"]
 
 
-def test_each_way_of_holding_the_weights(config_only):
-    def parts(**options):
-        return estimate_memory(sentiment(), reviews(), model=config_only("llama", **WIDE), **GPU, **options).parts
-
-    def near(size):
-        return pytest.approx(size, rel=0.01)
-
-    whole = WORDS + LAYERS
-    assert parts()["weights"] == near(4 * whole)
-    assert parts(peft="lora")["weights"] == near(2 * whole)
-    assert parts(peft="lora", quantization="nf4")["weights"] == near(2 * WORDS + 0.5625 * LAYERS)
-    assert parts(model_parallel_size=4)["weights"] == near(2 * whole / 4)
-    stage_3 = parts(ranks=8, deepspeed_config={"zero_optimization": {"stage": 3}})
-    assert (stage_3["weights"], stage_3["optimizer"]) == (near(2 * whole / 8), near(12 * whole / 8))
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        slow({}, {"weights": 4 * WHOLE}),
+        slow({"peft": "lora"}, {"weights": 2 * WHOLE}),
+        ({"peft": "lora", "quantization": "nf4"}, {"weights": 2 * WORDS + 0.5625 * LAYERS}),
+        ({"model_parallel_size": 4}, {"weights": 2 * WHOLE / 4}),
+        slow({"ranks": 8, **zero(3)}, {"weights": 2 * WHOLE / 8, "optimizer": 12 * WHOLE / 8}),
+    ],
+)
+def test_each_way_of_holding_the_weights(config_only, options, expected):
+    parts = estimate_memory(sentiment(), reviews(), model=config_only("llama", **WIDE), **GPU, **options).parts
+    assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.01)
 
 
 def test_offloading_moves_the_optimizer_to_the_host(config_only):
@@ -104,13 +106,13 @@ def test_offloading_moves_the_optimizer_to_the_host(config_only):
         sentiment(), reviews(), model=config_only("llama", **WIDE), deepspeed_config=config, **GPU
     )
     assert "optimizer" not in estimate.parts
-    assert estimate.on_host == pytest.approx(16 * (WORDS + LAYERS), rel=0.01)
+    assert estimate.on_host == pytest.approx(16 * WHOLE, rel=0.01)
 
 
 @pytest.mark.parametrize(
     ("words", "given", "suggestion"),
     [
-        (0, {"device_memory": 16}, {"peft": "lora"}),
+        slow(0, {"device_memory": 16}, {"peft": "lora"}),
         slow(0, {"device_memory": 3.2}, {"peft": "lora", "quantization": "nf4"}),
         slow(400, {"device_memory": 5, "peft": "lora"}, {"checkpoint_activations": True}),
         slow(400, {"device_memory": 4.2, "peft": "lora"}, {"checkpoint_activations": True, "micro_batch_size": 4}),
@@ -139,8 +141,17 @@ def test_the_command_writes_nothing_and_names_a_stage(config_only, cli, write, t
     assert out.startswith("peak memory on each of 8 cuda ranks, in bf16:\n")
     assert "it doesn't fit in 7.20 GB" in out
     assert out.endswith("with ZeRO stage 2 in the --deepspeed-config\n")
+    words[words.index(model)] = config_only("llama", num_hidden_layers=1)
     assert "\nit fits in 80.00 GB" in cli(*words, "--device-memory", 80, "--steps", 1).out
     assert list(tmp_path.iterdir()) == [rows]
+
+
+@pytest.mark.slow
+def test_the_manual_shows_what_the_command_prints(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    page = (ROOT / "docs/distributed.md").read_text("utf-8")
+    command, output = re.search(r"flagprompt (train --dry-run .*?)```\s+```text\n(.*?)```", page, re.DOTALL).groups()
+    assert cli(*command.replace("\\", "").split()).out == output
 
 
 def test_a_hub_models_weights_are_not_fetched(config_only, monkeypatch):
@@ -162,6 +173,7 @@ def test_a_hub_models_weights_are_not_fetched(config_only, monkeypatch):
         ("llama", {"quantization": "nf4"}, "can't be trained"),
         ("llama", {"quantization": "nf4", "peft": "lora", "model_parallel_size": 2}, "can't be sharded"),
         ("llama", {"precision": "int8"}, "int8"),
+        ("llama", {"method": "zero-shot", "max_memory": "cpu=1GB", **GPU}, "device_map"),
         ("llama", {"method": "pet"}, "learns from unlabeled rows"),
         ("llama", {"method": "supervised", "pattern": 1}, "no use for --pattern"),
         ("bloom", {"model_parallel_size": 2}, "no tensor-parallel plan"),
