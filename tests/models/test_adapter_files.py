@@ -119,14 +119,18 @@ def test_an_adapter_of_format_2_opens_on_the_layers_that_it_has(tiny, tmp_path):
         scores(load_run(tmp_path, EXACT))
 
 
-@pytest.mark.parametrize("stored", ["format-1", slow("format-2")])
-def test_a_stored_checkpoint_of_an_adapter_resumes(cli, tmp_path, monkeypatch, stored):
+@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+def test_a_stored_adapter_predicts_and_its_checkpoint_resumes(cli, tmp_path, monkeypatch, stored):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored" / stored, tmp_path / stored))
     words = "train --task task.toml --train rows.csv --dev rows.csv --model model --method finetune --steps 6"
     words += " --lr 0.02 --precision fp32 --peft lora --lora-rank 2 --resume --out"
     shutil.copytree("stopped-lora", "fewer")
     assert "resuming after step 4" in cli(*words.split(), "stopped-lora").err
-    assert scores(load_run("stopped-lora", EXACT)) == pytest.approx(scores(load_run("lora", EXACT)), abs=1e-5)
+    expected = Path("lora/predictions.jsonl").read_text().splitlines()
+    for run in ("lora", "stopped-lora"):
+        found = cli("predict", "--run", run, "--data", "rows.csv", "--precision", "fp32").out.splitlines()
+        for now, then in zip(map(json.loads, found), map(json.loads, expected), strict=True):
+            assert now["probabilities"] == pytest.approx(then["probabilities"], abs=1e-5)
     assert "holds this run, finished" in cli(*words.split(), "lora").err
 
     [path] = Path("fewer").rglob("*.safetensors")
