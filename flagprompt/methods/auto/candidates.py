@@ -177,7 +177,7 @@ def _encoder(job: Job, name: str | Path, evidence: LanguageEvidence, is_required
     """A sentence encoder's candidate. A pair's two texts are embedded separately."""
     model, task = EncoderModel.from_pretrained(name), job.task
     # E5's models were trained with this in front of every text.
-    is_e5 = re.search(r"\be5\b", str(name).rstrip("/").rpartition("/")[2], re.IGNORECASE)
+    is_e5 = re.search(r"\be5\b", model.source.name.rstrip("/").rpartition("/")[2], re.IGNORECASE)
     prefix = literal(model.config.prompt) or ("query: " if is_e5 else "")
     texts = text_slots(task) if task.is_pair else [" ".join(text_slots(task))]
     limit = job.prompt.max_length or model.tokenizer.limit
