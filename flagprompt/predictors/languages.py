@@ -43,8 +43,11 @@ def other_language(row: Example, known: Set[str] = ENGLISH) -> str | None:
     # Capitalized words count half, as they may be names, which are foreign in any language's text.
     plain = _scores([words[0], *(word for word in words[1:] if not (word[0].isupper() and _LATIN_LETTER.match(word)))])
     margins = [max(each.values()) - max(each[language] for language in rivals) for each in (scores, plain)]
-    least = _MARGIN_IF_WIDELY_WRITTEN if best in _WIDELY_WRITTEN else _MARGIN
-    return best if sum(margins) / 2 > least else None
+    if sum(margins) / 2 > _MARGIN:
+        return best
+    # A smaller lead mustn't come from names alone, or from ignoring Latin.
+    is_likely = best in _WIDELY_WRITTEN and min(margins) > _MARGIN_IF_WIDELY_WRITTEN
+    return best if is_likely and _ranking(words)[0][0] == best else None
 
 
 def legacy_languages(models: Sequence[str], training: Mapping[str, Any] | None) -> frozenset[str] | None:
@@ -64,9 +67,12 @@ def _words(text: str) -> list[str]:
 
 
 def _scores(words: list[str]) -> dict[str, float]:
-    """Each language's log-likelihood, from a naive Bayes model of byte n-grams."""
-    ranking = _identifier().rank(f" {' '.join(words)} ")
-    return {language: score for language, score in ranking if language not in _IGNORED}
+    return {language: score for language, score in _ranking(words) if language not in _IGNORED}
+
+
+def _ranking(words: list[str]) -> list[tuple[str, float]]:
+    """Each language with its log-likelihood, the highest first, from a naive Bayes model of byte n-grams."""
+    return _identifier().rank(f" {' '.join(words)} ")
 
 
 @cache
