@@ -25,7 +25,8 @@ from flagprompt.utils.storage import Output, locked, scratch
 
 _TRIAL_TEXTS = ("Yes.", "The second text is rather longer than the first, so that one of them is padded. " * 3)
 _EXACT = ScoringOptions(precision="fp32", device="cpu")
-_TOLERANCE, _INT8_TOLERANCE = 1e-3, 0.1  # as shares of the largest value
+# How far a graph may be off: as a share of the largest value, and for label scores, which may all be small, in logits.
+_TOLERANCE, _INT8_TOLERANCE = (1e-3, 1e-3), (0.1, 0.5)
 
 
 def export_onnx(predictor: Predictor, folder: str | Path, overwrite: bool = False, *, int8: bool = False) -> Predictor:
@@ -98,24 +99,26 @@ def _export_scorer(scorer: Scorer, with_states: bool, int8: bool, folder: Path) 
     (folder / INPUT_FILE).write_bytes(msgspec.json.encode(GraphInput(form, blank)))
     graph = OnnxModel(folder, model.kind, model.source.name)
     exported = OnnxScorer(task=scorer.task, model=graph, strategy=scorer.strategy, calibration=scorer.calibration)
-    _check_agreement(scorer, exported, with_states, _TOLERANCE)
+    _check_agreement(scorer, exported, with_states, int8=False)
     if int8:
         exported.model = OnnxModel(folder, model.kind, model.source.name)  # with no session on the old files yet
         del graph
         quantize_graph(folder / GRAPH_FILE)
-        _check_agreement(scorer, exported, with_states, _INT8_TOLERANCE)
+        _check_agreement(scorer, exported, with_states, int8=True)
     return exported
 
 
-def _check_agreement(scorer: Scorer, exported: Scorer, with_states: bool, tolerance: float) -> None:
+def _check_agreement(scorer: Scorer, exported: Scorer, with_states: bool, int8: bool) -> None:
     """Compare the graph with its model, since tracing can silently freeze a value that should depend on the input."""
     records = scorer.strategy([Example(dict.fromkeys(scorer.task.fields, text)) for text in _TRIAL_TEXTS])
+    share, logits = _INT8_TOLERANCE if int8 else _TOLERANCE
     outputs = (each.read(records, _EXACT, lambda rows: None, with_states) for each in (scorer, exported))
     for own, theirs in zip(*outputs, strict=True):
-        pairs = [(own.states[name], theirs.states[name]) for name in own.states]
-        pairs += [(own.scores, theirs.scores)] if scorer.strategy.pvp.verbalizer else []
-        if not all(np.allclose(*pair, atol=tolerance * max(1, np.abs(pair[0]).max())) for pair in pairs):
-            raise FlagpromptError(f"the ONNX graph of {scorer.model.source.name} doesn't give the model's own scores")
+        pairs = [(own.states[name], theirs.states[name], 0) for name in own.states]
+        pairs += [(own.scores, theirs.scores, logits)] if scorer.strategy.pvp.verbalizer else []
+        if not all(np.allclose(a, b, atol=max(share * np.abs(a).max(), least)) for a, b, least in pairs):
+            fault = f"the ONNX graph of {scorer.model.source.name} doesn't give the model's own scores"
+            raise FlagpromptError(fault + " in 8 bits; leave out --int8" * int8)
 
 
 def _rebuilt(predictor: Predictor, parts: Sequence[Scorer]) -> Predictor:
