@@ -29,7 +29,7 @@ _FEWEST_TO_SPLIT, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 100, 30, 1000
 
 
 class Distillation(Objective):
-    """KL(soft labels || model) at a temperature, times its square."""
+    """KL(soft labels || model) at a temperature, times its square and the row's weight."""
 
     def __init__(self, temperature: float) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Distillation(Objective):
             scores, targets = torch.stack([scores, 0 * scores], -1), torch.stack([targets, 1 - targets], -1)
         log_probs = scores.log_softmax(-1)
         divergence = torch.xlogy(targets, targets) - targets * log_probs.masked_fill(targets == 0, 0)
-        return self.temperature**2 * divergence.sum(), len(batch)
+        return self.temperature**2 * (divergence.flatten(1) * batch.weights(scores.device)).sum(), len(batch)
 
     def label_scores(self, model: Model, batch: Batch) -> Tensor:
         """[examples, labels]"""

@@ -1,6 +1,6 @@
 """An auto run in two stages: a cheap one answers first, and passes on the rows that it is unsure of."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -8,14 +8,26 @@ import numpy as np
 
 from flagprompt.cloze import Batch
 from flagprompt.options import ScoringOptions
-from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, log_sigmoid, log_softmax
-from flagprompt.predictors.explaining.explanation import Evidence
+from flagprompt.predictors.base import (
+    Advance,
+    Array,
+    Input,
+    Predictor,
+    Scored,
+    Scorer,
+    as_example,
+    as_rows,
+    log_sigmoid,
+    log_softmax,
+)
+from flagprompt.predictors.chunks import encoded_chunks
+from flagprompt.predictors.explaining.explanation import Evidence, Word
 from flagprompt.predictors.explaining.heads import staged_evidence
 from flagprompt.predictors.head import Head
 from flagprompt.predictors.stacked import FeatureExtractor, StackedPredictor, part_indices
 from flagprompt.predictors.training_record import FirstStage
 from flagprompt.predictors.windows import WindowBatch
-from flagprompt.tasks import Example, Task
+from flagprompt.tasks import Example, Prediction, Task
 from flagprompt.utils.launch import alone_unless_asked, current_launch
 from flagprompt.utils.reporting import counted, log
 
@@ -69,11 +81,11 @@ class Cascade(Predictor):
 
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         batches = cast(Sequence[WindowBatch], encoded)
-        rows, counted = batches[0].rows, 0
+        rows, passes = batches[0].rows, 0
 
         def count(done: int) -> None:
-            nonlocal counted
-            counted += done
+            nonlocal passes
+            passes += done
             advance(done)
 
         features = self.first.features(batches, options, count)
@@ -91,17 +103,30 @@ class Cascade(Predictor):
             answers = self.second.head.scored(found, unsure, np.any([batch.cut for batch in own], axis=0))
             for index, answer in zip(passed, answers, strict=True):
                 results[index] = answer
-        advance(len(rows) * len(self.parts) - counted)  # for the passes that were saved
+        advance(len(rows) * len(self.parts) - passes)  # for those that were saved
         return results
 
     def evidence(self, examples: Sequence[Example]) -> list[Evidence]:
         first, second = (replace(stage, options=self.options).evidence(examples) for stage in self.stages)
         return list(map(staged_evidence, first, second, self.passes_on(examples), strict=True))
 
-    def passes_on(self, examples: Sequence[Example]) -> list[bool]:
-        """For each row, whether the second stage answers it."""
-        batches = self.first.encode(examples)
-        return self._passes_on(self.first.score(batches, self.options, lambda rows: None), batches[0].counts).tolist()
+    def passes_on(self, inputs: Iterable[Input]) -> list[bool]:
+        """For each input, in any form that `predict` takes, whether the second stage answers it."""
+        examples = (replace(as_example(self.task, item), label=None) for item in as_rows(self.task, inputs))
+        passed: list[bool] = []
+        for _, batches in encoded_chunks(examples, self.encode):
+            results = self.first.score(batches, self.options, lambda rows: None)
+            passed += self._passes_on(results, batches[0].counts).tolist()
+        return passed
+
+    def _important_words(self, rows: Sequence[tuple[Example, Prediction]]) -> list[list[Word]]:
+        """By the stage that answered. Otherwise a deletion that sends a row to the other would seem to matter."""
+        passed = self.passes_on([example for example, _ in rows])
+        by_stage = {}
+        for is_passed, stage in zip((False, True), self.stages, strict=True):
+            own = [row for row, each in zip(rows, passed, strict=True) if each == is_passed]
+            by_stage[is_passed] = iter(replace(stage, options=self.options)._important_words(own))
+        return [next(by_stage[each]) for each in passed]
 
     def _passes_on(self, results: Sequence[Scored], windows: Array) -> Array:
         is_unsure = margins(self.task, np.stack([each.scores for each in results])) < self.threshold
@@ -184,9 +209,11 @@ def first_stage_text(stage: FirstStage) -> str:
 
 
 def hint_at_a_student(predictor: Predictor, rows: int) -> None:
-    """Before a long prediction, say so if the run lacks a student only for want of rows to teach it on."""
-    if rows >= _ROWS_TO_HINT and (predictor.training or {}).get("lacks_rows_to_teach"):
+    """Before a long prediction, say how to get a student, if the run has none and might gain from one."""
+    training = predictor.training or {}
+    if rows >= _ROWS_TO_HINT and training.get("could_have_student"):
         log.info(
-            "a student would label these %s several times as fast: train again with this file as --unlabeled",
+            "a student would likely label these %s faster: train again with this file as --unlabeled%s",
             counted(rows, "row"),
+            "" if training.get("settings", {}).get("distil", True) else ", and without --no-distil",
         )

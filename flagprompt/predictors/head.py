@@ -24,7 +24,7 @@ _HEAD_KEYS = {
     "labels_compete": "labels_compete",
 }
 _FALLBACK = "fallback:"  # opens the keys of a head's fallback
-_MOST_OOD_ROWS = 1000
+FEWEST_OOD_ROWS, _MOST_OOD_ROWS = 10, 1000
 
 
 @dataclass
@@ -41,6 +41,7 @@ class HeadTerm:
     centroids: Array | None = None  # [labels, width], scaled: each label's mean, for out-of-distribution detection
     calibration: Array | None = None  # [labels]: its share of the head's bias, for `explain`
     origins: Array | None = None  # which training row each centre is, for `explain`: see `record_origins`
+    is_linear: Array | None = None  # set if the model is linear, and has centres only for `explain`
 
     def scaled(self, feature: Array) -> Array:
         return feature if self.mean is None else ((feature - self.mean) * self.scale).astype(np.float32)
@@ -48,7 +49,7 @@ class HeadTerm:
     def scores(self, feature: Windowed) -> Array:
         """[rows, labels]"""
         scaled = self.scaled(feature.values)
-        inputs = scaled if self.centres is None else rbf_kernel(scaled, self.centres)
+        inputs = scaled if self.centres is None or self.is_linear else rbf_kernel(scaled, self.centres)
         return feature.holding(inputs * self.weights if self.weights.ndim == 1 else inputs @ self.weights).pooled()
 
 

@@ -15,7 +15,7 @@ from flagprompt.methods.auto.candidates import (
 from flagprompt.methods.auto.estimate import estimate
 from flagprompt.methods.auto.learning import learn
 from flagprompt.methods.auto.rows import labelled_rows, takes_unlabeled, unlabeled_rows, within_budget
-from flagprompt.methods.auto.speeding import FEWEST_TO_TEACH, can_teach, cascaded, cheapest_encoder, student_alone
+from flagprompt.methods.auto.speeding import can_teach, cascaded, cheapest_encoder, student_alone
 from flagprompt.methods.job import Job
 from flagprompt.models import ClozeModel, Hardware, Model
 from flagprompt.predictors.base import Predictor
@@ -58,18 +58,15 @@ def fit(job: Job) -> Predictor:
 def _plan(job: Job, rows: Sequence[Example]) -> tuple[list[Candidate], Callable[[], Predictor]]:
     """The models to try, and what fits the run. No weights load until that is called."""
     unlabeled = unlabeled_rows(job, rows)
-    lacks_rows = len(rows) + len(unlabeled) < FEWEST_TO_TEACH
     sample, unlabeled = sample_rows([*rows, *unlabeled], ROWS_TO_TELL_LANGUAGE), within_budget(unlabeled)
     candidates = find_candidates(job, sample)
-    encoder = cheapest_encoder(job, candidates)
-    has_teacher = job.auto.fast or len(candidates) > 1
-    if not job.settings.distil and not (encoder and has_teacher):
+    encoder = cheapest_encoder(job, candidates) if job.auto.fast or len(candidates) > 1 else None
+    if encoder is None and not job.settings.distil:
         raise FlagpromptError(
             "there would be no student here, which needs single texts with classes, and a sentence encoder beside "
             "another model; leave out --no-distil"
         )
-    encoder = encoder if job.settings.distil and has_teacher else None
-    teaches = encoder is not None and can_teach(job, encoder, [*unlabeled, *rows])
+    teaches = encoder is not None and job.settings.distil and can_teach(job, encoder, rows, unlabeled)
     if job.auto.fast and teaches:
         candidates = find_candidates(replace(job, auto=replace(job.auto, fast=False)), sample)
         encoder, teaches = cheapest_encoder(job, candidates), len(candidates) > 1
@@ -86,10 +83,7 @@ def _plan(job: Job, rows: Sequence[Example]) -> tuple[list[Candidate], Callable[
             return teacher.predictor
         if job.auto.fast:
             return student_alone(job, teacher, encoder) or learn(job, rows, unlabeled, [encoder], False).predictor
-        predictor = cascaded(job, teacher, encoder, teaches)
-        if lacks_rows and teacher.stack.candidates != [encoder]:
-            predictor.training = {**(predictor.training or {}), "lacks_rows_to_teach": True}
-        return predictor
+        return cascaded(job, teacher, encoder, teaches)
 
     return candidates, make
 

@@ -11,7 +11,7 @@ from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.predictors.languages import other_language
 from flagprompt.tasks import Example, Task
 
-_LEAST_SHARE = 0.02
+LEAST_SHARE = 0.02  # of the rows, for their language to matter
 _SPELLING_ROWS, _SPELLING_CHARACTERS = 200, 300
 # Very common words of Russian, Arabic, Hindi, Greek, Finnish, Turkish, Vietnamese, Polish, German and Spanish.
 _COMMON_WORDS = ("что", "على", "और", "είναι", "että", "için", "của", "się", "nicht", "también")
@@ -55,7 +55,7 @@ class LanguageEvidence:
         return frozenset(language for language, rows in self.expected().items() if can_spell(tokenizer, rows))
 
     def _is_common(self, count: int) -> bool:
-        return count >= _LEAST_SHARE * len(self.rows)
+        return count >= LEAST_SHARE * len(self.rows)
 
 
 def can_spell(tokenizer: TokenizerAdapter, rows: Sequence[Example]) -> bool:

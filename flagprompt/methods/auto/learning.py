@@ -13,7 +13,7 @@ from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.estimate import cross_validate
 from flagprompt.methods.auto.features import FeaturesByModel, concatenated, extract, name_embeddings
 from flagprompt.methods.auto.folds import Folds
-from flagprompt.methods.auto.routing import stacked_predictor
+from flagprompt.methods.auto.routing import rows_of_main_head, stacked_predictor
 from flagprompt.methods.auto.rows import within_budget
 from flagprompt.methods.auto.self_training import is_better, self_trained, with_real_shares
 from flagprompt.methods.auto.stacking import (
@@ -27,7 +27,7 @@ from flagprompt.methods.auto.stacking import (
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
 from flagprompt.predictors.explaining.heads import record_origins
-from flagprompt.predictors.head import Head, centroid_distances, ood_features
+from flagprompt.predictors.head import FEWEST_OOD_ROWS, Head, centroid_distances, ood_features
 from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.predictors.training_record import ChosenModel
 from flagprompt.predictors.windows import Windowed
@@ -38,7 +38,6 @@ from flagprompt.utils.reporting import log
 _PILOT_ROWS = 600
 # In these features, rows of an unknown label lie far from the known labels' centroids.
 _OOD_FEATURES = ("states", "embedding")
-_FEWEST_OOD_ROWS = 10
 # With no student to teach, the unlabeled rows get these shares of the time. A language model's rows cost most.
 _SHARE_FOR_ENCODERS, _SHARE_FOR_A_CLOZE = 0.5, 0.15
 _MOST_PSEUDO_LABELS = 2_000_000  # rows times labels
@@ -88,18 +87,21 @@ def learn(
         share = _SHARE_FOR_A_CLOZE if stack.candidates[0].is_cloze else _SHARE_FOR_ENCODERS
         unlabeled = within_budget(unlabeled, share) if job.task.is_single_label else []
     seen = extract(job, stack.candidates, unlabeled) if unlabeled else {}
-    needs_shares = bool(seen) and job.task.is_single_label
-    is_affordable = len(rows) <= 2 * len(unlabeled) <= 2 * _MOST_PSEUDO_LABELS / len(folds.counts)
+    # What a model makes of a language that it can't read must not become a pseudo-label, or count in the shares.
+    usable = rows_of_main_head(stack.candidates, unlabeled)
+    read = {each: {name: feature.of_rows(usable) for name, feature in seen[each].items()} for each in seen}
+    needs_shares = len(usable) > 0 and job.task.is_single_label
+    is_affordable = len(rows) <= 2 * len(usable) <= 2 * _MOST_PSEUDO_LABELS / len(folds.counts)
     if needs_shares and is_affordable and not job.task.is_pair:
-        heads = self_trained(stack, by_model, features, seen, folds, names_of)
-        if is_better(fit_stack(heads, folds), stack, folds, len(unlabeled)):
+        heads = self_trained(stack, by_model, features, read, folds, names_of)
+        if is_better(fit_stack(heads, folds), stack, folds, len(usable)):
             by_model, needs_shares = by_model | heads, False  # their pseudo-labels had the shares
         else:
             log.info("self-training on the unlabeled rows did not help in cross-validation, so it is left out")
 
     def stack_on(chosen: Sequence[Candidate]) -> Stack:
         own = with_order(fit_stack({each: by_model[each] for each in chosen}, folds), job.task.label_values, folds)
-        return with_real_shares(own, by_model, seen) if needs_shares and seen.keys() >= set(chosen) else own
+        return with_real_shares(own, by_model, read) if needs_shares and read.keys() >= set(chosen) else own
 
     def head_on(chosen: Sequence[Candidate]) -> Head:
         own = stack if chosen == stack.candidates else stack_on(chosen)
@@ -135,7 +137,7 @@ def _build_head(
     bias = stack.offset + sum(weight * learner.bias for learner, weight in stack.weights.items())
     head = Head({}, bias, ordinal=stack.ordinal)
     scores, testable = stack.held_out(), folds.validation.testable
-    detects_ood = not folds.is_regression and testable.sum() >= _FEWEST_OOD_ROWS
+    detects_ood = not folds.is_regression and testable.sum() >= FEWEST_OOD_ROWS
     distances = {}
     for candidate in stack.candidates:
         for learner in by_model[candidate]:

@@ -13,7 +13,7 @@ from flagprompt.predictors.head import HeadTerm, rbf_kernel
 from flagprompt.predictors.windows import Windowed
 
 # The Nyström centres. With no more rows than this, all are centres and the regression is exact.
-_MOST_CENTRES = 3072
+MOST_CENTRES = 3072
 _JITTER = 1e-3
 # The usual penalty, and one for noisy labels that is also tried where there are enough rows to compare them.
 _PENALTIES, _ROWS_TO_COMPARE = (0.1, 1.0), 600
@@ -47,7 +47,7 @@ def fit_ridge(
     term, unlabeled = _scaling(feature.values, is_embedding), unlabeled or Windowed.whole(feature.values[:0])
     scaled = [term.scaled(feature.values[:0] if rows is None else rows) for rows in (feature.values, names)]
     scaled.append(term.scaled(unlabeled.values))
-    centres = np.concatenate([scaled[1], scaled[0], *scaled[2:] * (pseudo_labels is not None)])[:_MOST_CENTRES]
+    centres = np.concatenate([scaled[1], scaled[0], *scaled[2:] * (pseudo_labels is not None)])[:MOST_CENTRES]
     exact = centres.astype(np.float64)
     root = cholesky(rbf_kernel(exact, exact) + _JITTER * np.eye(len(exact)), lower=True)
     inputs, name_inputs, unlabeled_inputs = (_nystrom_features(rows, exact, root) for rows in scaled)

@@ -1,8 +1,8 @@
 """Which of the given rows auto learns from. Blank texts and copies of other rows carry no evidence."""
 
 from collections import Counter
-from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 
 from flagprompt.errors import FlagpromptError
@@ -47,11 +47,11 @@ def unlabeled_rows(job: Job, labelled: Sequence[Example]) -> list[Example]:
     return rows
 
 
-def within_budget(unlabeled: Sequence[Example], share: float = 1) -> list[Example]:
+def within_budget(unlabeled: Iterable[Example], share: float = 1) -> list[Example]:
     """The first of the unlabeled rows, as many as the models have time for, or as a `share` of that time allows."""
-    lengths = (min(sum(map(len, row.fields.values())), _MOST_CHARACTERS_A_ROW) for row in unlabeled)
-    count = len(list(takewhile(lambda total: total <= share * _MOST_CHARACTERS, accumulate(lengths))))
-    return list(unlabeled[: min(count, round(share * _MOST_ROWS))])
+    rows = list(islice(unlabeled, round(share * _MOST_ROWS)))
+    lengths = (min(sum(map(len, row.fields.values())), _MOST_CHARACTERS_A_ROW) for row in rows)
+    return rows[: len(list(takewhile(lambda total: total <= share * _MOST_CHARACTERS, accumulate(lengths))))]
 
 
 def takes_unlabeled(task: Task, model: str | Path | None, auto: AutoOptions) -> bool:

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
 from flagprompt.methods.auto.candidates import Candidate
-from flagprompt.methods.auto.features import extract, reads_in_windows
+from flagprompt.methods.auto.features import reads_in_windows
 from flagprompt.methods.auto.learning import Teacher
-from flagprompt.methods.auto.student import Lesson, Student, teach
+from flagprompt.methods.auto.rows import within_budget
+from flagprompt.methods.auto.student import EncoderStudent, TeacherScores, keep_neighbours, teach
 from flagprompt.methods.auto.threshold import Gate, cost, cost_of_a_token, regrets, set_gate
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array, Predictor
@@ -19,8 +21,9 @@ from flagprompt.predictors.training_record import FirstStage
 from flagprompt.tasks import Example
 from flagprompt.utils.reporting import counted, log
 
-FEWEST_TO_TEACH, _FEWEST_A_LABEL, _MOST_TO_TEACH = 500, 10, 5000  # rows, labelled or not
+_FEWEST_TO_TEACH, _FEWEST_A_LABEL, _MOST_TO_TEACH = 500, 10, 5000  # rows, labelled or not
 _FEWEST_FOR_AN_EXIT = 12
+_ROWS_TO_TELL_LENGTH = 200
 _LEAST_SPEEDUP = 1.25
 
 
@@ -43,23 +46,29 @@ def cheapest_encoder(job: Job, candidates: Sequence[Candidate]) -> Candidate | N
     return min(encoders, key=lambda each: cost_of_a_token(each.extractor[0]), default=None)
 
 
-def can_teach(job: Job, encoder: Candidate, rows: Sequence[Example]) -> bool:
+def can_teach(job: Job, encoder: Candidate, rows: Sequence[Example], unlabeled: Sequence[Example]) -> bool:
     """Whether enough of the rows, and most of them, are short enough for a student to read whole."""
-    fewest = max(FEWEST_TO_TEACH, _FEWEST_A_LABEL * len(job.task.labels))
-    if len(rows := rows[:_MOST_TO_TEACH]) < fewest:
+    if encoder.extractor[0].model.is_saved_in_nf4:  # it has no weights that could be trained
         return False
-    is_whole = _is_read_whole(job, encoder, rows)
-    return bool(is_whole.sum() >= fewest and is_whole.mean() > 0.5)
+    given, fewest = [*unlabeled, *rows][:_MOST_TO_TEACH], _fewest_to_teach(job)
+    if len(given) >= fewest and _suffice(job, encoder, given, len(given)):
+        return True
+    if unlabeled:
+        needed, found = counted(fewest, "row"), f"{len(given):,}"
+        log.info("no student is taught: it needs a sample of %s, mostly short ones, and this one has %s", needed, found)
+    return False
 
 
 def student_alone(job: Job, teacher: Teacher, encoder: Candidate) -> StackedPredictor | None:
     """What --fast gives where there are rows to teach on."""
-    if (taught := _taught(job, teacher, encoder)) is None:
+    student, _ = _taught(job, teacher, encoder)
+    if student is None:
         return None
-    (stage, held_out, embeddings), rows, _ = taught
-    loss = regrets(job.task, stage.head.scores({"0.embedding": embeddings}), held_out.scores).mean()
+    stage, held_out = student.predictor, student.held_out
+    keep_neighbours(job, student, teacher.rows)
+    loss = regrets(job.task, stage.head.scores(student.features), held_out.scores).mean()
     speedup = _cost(job, teacher.predictor, held_out.rows) / _cost(job, stage, held_out.rows)
-    option = _Option(stage, Gate(0, 0, float(loss)), speedup, rows, len(held_out.rows))
+    option = _Option(stage, Gate(0, 0, float(loss)), speedup, student.taught_on, len(held_out.rows))
     return _recorded(stage, teacher, encoder, option)
 
 
@@ -67,20 +76,39 @@ def cascaded(job: Job, teacher: Teacher, encoder: Candidate, teaches: bool) -> P
     """The fastest cascade that ends in the teacher, or the teacher itself if none is much faster."""
     second = teacher.predictor
     share = cost(encoder.extractor, teacher.rows, reads_in_windows(job)) / _cost(job, second, teacher.rows)
-    best = _early_exit(job, teacher, encoder, share)
+    best = _early_exit(job, teacher, encoder, share) if job.settings.distil else None
     to_beat = best.speedup if best else 1
-    if teaches and 1 / (share + LEAST_FIT) >= _LEAST_SPEEDUP * to_beat:
+    may_pay = 1 / (share + LEAST_FIT) >= _LEAST_SPEEDUP * to_beat
+    if may_pay and teaches:
         student = _student(job, teacher, encoder, share)
         if student and student.speedup >= max(_LEAST_SPEEDUP, to_beat):
             best = student
         elif student:
             log.info("the student is left out, since it would pass on %.0f%% of the rows", 100 * student.gate.passed_on)
+    elif may_pay and _could_teach_on_more(job, encoder, teacher.rows):
+        second.training = {**(second.training or {}), "could_have_student": True}
     if best is None:
         return second
     cascade = Cascade(
         task=job.task, options=second.options, first=best.stage, second=second, threshold=best.gate.threshold
     )
     return _recorded(cascade, teacher, encoder, best)
+
+
+def _fewest_to_teach(job: Job) -> int:
+    return max(_FEWEST_TO_TEACH, _FEWEST_A_LABEL * len(job.task.labels))
+
+
+def _suffice(job: Job, encoder: Candidate, sample: Sequence[Example], count: int) -> bool:
+    """Whether a student could be taught on `count` rows like these."""
+    whole = _is_read_whole(job, encoder, sample).sum()
+    return bool(2 * whole > len(sample) and whole * count >= _fewest_to_teach(job) * len(sample))
+
+
+def _could_teach_on_more(job: Job, encoder: Candidate, rows: Sequence[Example]) -> bool:
+    """Whether a student could be taught, given any number of unlabeled rows like these labelled ones."""
+    count = min(len(rows) + len(within_budget(cycle(rows))), _MOST_TO_TEACH)
+    return _suffice(job, encoder, rows[:_ROWS_TO_TELL_LENGTH], count)
 
 
 def _early_exit(job: Job, teacher: Teacher, encoder: Candidate, share: float) -> _Option | None:
@@ -100,20 +128,21 @@ def _early_exit(job: Job, teacher: Teacher, encoder: Candidate, share: float) ->
 
 
 def _student(job: Job, teacher: Teacher, encoder: Candidate, share: float) -> _Option | None:
-    if (taught := _taught(job, teacher, encoder)) is None:
+    student, long = _taught(job, teacher, encoder)
+    if student is None:
         return None
-    (stage, held_out, embeddings), rows, long = taught
-    results = stage.head.scored({"0.embedding": embeddings}, held_out.rows, np.zeros(len(held_out.rows), dtype=bool))
+    stage, held_out = student.predictor, student.held_out
+    results = stage.head.scored(student.features, held_out.rows, np.zeros(len(held_out.rows), dtype=bool))
     scores = np.stack([each.scores for each in results])
-    gate = set_gate(job.task, scores, held_out.scores, must_pass_on(results, embeddings.counts))
+    gate = set_gate(job.task, scores, held_out.scores, must_pass_on(results, np.ones(len(results))))
     gate = gate._replace(passed_on=long + (1 - long) * gate.passed_on)
-    return _Option(stage, gate, 1 / (share + gate.passed_on), rows, len(scores))
+    return _Option(stage, gate, 1 / (share + gate.passed_on), student.taught_on, len(scores))
 
 
-def _taught(job: Job, teacher: Teacher, encoder: Candidate) -> tuple[Student, int, float] | None:
-    """The student, how many rows it learnt from, and the share of the rows that are too long for it.
+def _taught(job: Job, teacher: Teacher, encoder: Candidate) -> tuple[EncoderStudent | None, float]:
+    """The student, and the share of the rows that are too long for it.
 
-    None if the teacher has answers for too few rows, as where most are in a language that it can't read.
+    There is none if the teacher has answers for too few texts, as where most are in a language that it can't read.
     """
     validation, head = teacher.folds.validation, teacher.predictor.head
     labelled = np.flatnonzero(validation.testable)[: _MOST_TO_TEACH - len(teacher.unlabeled)]
@@ -129,13 +158,13 @@ def _taught(job: Job, teacher: Teacher, encoder: Candidate) -> tuple[Student, in
             is_readable.append(answer.unread_language is None)
         rows += teacher.unlabeled
     is_whole = _is_read_whole(job, encoder, rows)
-    if len(used := np.flatnonzero(is_whole & np.array(is_readable, dtype=bool))) < FEWEST_TO_TEACH / 2:
-        return None
-    lesson = Lesson(rows, np.stack(scores), np.array(fits)).of(used)
+    used, long = np.flatnonzero(is_whole & np.array(is_readable, dtype=bool)), 1 - is_whole.sum() / max(len(rows), 1)
+    if (texts := len({rows[index].folded_digest() for index in used})) < _FEWEST_TO_TEACH / 2:
+        log.info("no student is taught, since the models could label only %s for it", counted(texts, "text"))
+        return None, long
     log.info("teaching a student on %s; --no-distil skips this", counted(len(used), "row"))
-    embeddings = extract(job, [encoder], lesson.rows)[encoder]["embedding"].values
-    student = teach(job, encoder, lesson, embeddings, detects_ood=bool(len(head.held_out_ood_scores)))
-    return student, len(used) - len(student.held_out.rows), float(1 - is_whole.mean())
+    answers = TeacherScores(rows, np.stack(scores), np.array(fits)).of(used)
+    return teach(job, encoder, answers, detects_ood=bool(len(head.held_out_ood_scores))), float(long)
 
 
 def _is_read_whole(job: Job, encoder: Candidate, rows: Sequence[Example]) -> Array:

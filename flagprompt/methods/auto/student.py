@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from flagprompt.cloze import Batch
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.features import extract
+from flagprompt.methods.auto.ridge import MOST_CENTRES
 from flagprompt.methods.auto.routing import stacked_predictor
 from flagprompt.methods.distillation import Distillation, held_out_rows, with_soft_labels
 from flagprompt.methods.job import Job
@@ -22,12 +23,14 @@ from flagprompt.models.activations import layers_of
 from flagprompt.options import DoubtOptions, TrainingOptions
 from flagprompt.predictors.base import Array, log_sigmoid, log_softmax
 from flagprompt.predictors.cascade import probabilities
-from flagprompt.predictors.head import Head, HeadTerm, centroid_distances, ood_features
+from flagprompt.predictors.explaining.heads import record_origins
+from flagprompt.predictors.head import FEWEST_OOD_ROWS, Features, Head, HeadTerm, centroid_distances, ood_features
 from flagprompt.predictors.stacked import StackedPredictor
 from flagprompt.predictors.windows import Windowed
 from flagprompt.tasks import Example, Task
 from flagprompt.training import Trainer
 
+_FEATURE = "0.embedding"  # all that its head reads
 _HELD_OUT_SHARE = 0.2
 _EPOCHS, _BATCH_SIZE, _LEARNING_RATE, _TEMPERATURE = 2, 32, 2e-4, 2.0
 _FROZEN_SHARE = 0.5  # of the layers
@@ -37,25 +40,27 @@ _SOFTENING = 0.3  # the factor on the teacher's scores for a row that fits no la
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TeacherScores:
     """Rows with the teacher's answers. Those for a labelled row are out of fold."""
 
     rows: Sequence[Example]
     scores: Array  # [rows, labels]
     fits: Array  # [rows]: the p-values of being in distribution, or 1 if the teacher has none
 
-    def of(self, indices: Array) -> Lesson:
-        return Lesson([self.rows[index] for index in indices], self.scores[indices], self.fits[indices])
+    def of(self, indices: Array) -> TeacherScores:
+        return TeacherScores([self.rows[index] for index in indices], self.scores[indices], self.fits[indices])
 
     @property
     def fits_none(self) -> Array:
         return self.fits < DoubtOptions().min_fit
 
 
-class Student(NamedTuple):
+class EncoderStudent(NamedTuple):
     predictor: StackedPredictor
-    held_out: Lesson  # rows that it has not seen
-    embeddings: Windowed  # its own, of those rows
+    encoder: Candidate  # fine-tuned
+    taught_on: int  # rows
+    held_out: TeacherScores  # rows that it has not seen
+    features: Features  # its own, of those rows
 
 
 class _ThroughLinearHead(Distillation):
@@ -73,40 +78,54 @@ class _ThroughLinearHead(Distillation):
         return (model(batch).states - self.mean) @ self.weights + self.bias
 
 
-def teach(job: Job, encoder: Candidate, lesson: Lesson, embeddings: Array, detects_ood: bool) -> Student:
-    """Fine-tune a copy of the encoder on most of the lesson, and calibrate it on the rest.
+def teach(job: Job, encoder: Candidate, answers: TeacherScores, detects_ood: bool) -> EncoderStudent:
+    """Fine-tune a copy of the encoder on most of the teacher's answers, and calibrate it on the rest.
 
-    `embeddings`, [rows, width], are the frozen encoder's. The head is fitted on them first, since a random one would
-    distort the encoder before it had learnt anything (Kumar et al., 2022).
+    The head is fitted on the frozen embeddings first, since a random one would distort the encoder before it had learnt
+    anything (Kumar et al., 2022).
     """
     from sklearn.linear_model import RidgeCV  # slow to import, and most runs have no student
 
-    is_held_out = np.zeros(len(lesson.rows), dtype=bool)
-    is_held_out[held_out_rows(lesson.rows, (), job.options.seed, _HELD_OUT_SHARE)] = True
-    taught, held_out = lesson.of(np.flatnonzero(~is_held_out)), lesson.of(np.flatnonzero(is_held_out))
-    targets, mean = _targets(job.task, taught), embeddings[~is_held_out].mean(axis=0)
-    probe = RidgeCV(_PENALTIES).fit(embeddings[~is_held_out] - mean, targets)
+    is_held_out = np.zeros(len(answers.rows), dtype=bool)
+    is_held_out[held_out_rows(answers.rows, (), job.options.seed, _HELD_OUT_SHARE)] = True
+    taught, held_out = answers.of(np.flatnonzero(~is_held_out)), answers.of(np.flatnonzero(is_held_out))
+    embeddings = _embedded(job, encoder, taught.rows).values
+    targets, mean = _targets(job.task, taught), embeddings.mean(axis=0)
+    probe = RidgeCV(_PENALTIES).fit(embeddings - mean, targets, [row.weight for row in taught.rows])
     objective = _ThroughLinearHead(mean, probe.coef_.T, probe.intercept_)
     student = _fine_tuned(job, encoder, with_soft_labels(job.task, taught.rows, targets, _TEMPERATURE), objective)
 
     mean, weights, bias = (each.detach().cpu().numpy() for each in objective.parameters())
     term = HeadTerm(weights, mean, np.ones_like(mean))
-    own = extract(job, [student], held_out.rows)[student]["embedding"]
+    own = _embedded(job, student, held_out.rows)
     factor = _inverse_temperature(job.task, term.scores(own) + bias, held_out.scores)
     term.weights = weights * np.float32(factor)
-    head = Head({"0.embedding": term}, factor * bias)
-    if detects_ood:
-        _add_detector(head, own.of_rows(np.flatnonzero(~held_out.fits_none)))
-    return Student(stacked_predictor(job, [student], lambda _: head), held_out, own)
+    head = Head({_FEATURE: term}, factor * bias)
+    if detects_ood and len(fitting := np.flatnonzero(~held_out.fits_none)) >= FEWEST_OOD_ROWS:
+        _add_detector(head, own.of_rows(fitting))
+    predictor = stacked_predictor(job, [student], lambda _: head)
+    return EncoderStudent(predictor, student, len(taught.rows), held_out, {_FEATURE: own})
 
 
-def _targets(task: Task, lesson: Lesson) -> Array:
+def keep_neighbours(job: Job, student: EncoderStudent, rows: Sequence[Example]) -> None:
+    """Store the labelled rows' embeddings, for `explain`. Only a student that answers alone needs its own."""
+    head, rows = student.predictor.head, rows[:MOST_CENTRES]
+    term, embeddings = head.terms[_FEATURE], _embedded(job, student.encoder, rows)
+    term.centres, term.is_linear = term.scaled(embeddings.values[:MOST_CENTRES]), np.ones(1, dtype=bool)
+    record_origins(head, rows, [{"embedding": embeddings}])
+
+
+def _embedded(job: Job, encoder: Candidate, rows: Sequence[Example]) -> Windowed:
+    return extract(job, [encoder], rows)[encoder]["embedding"]
+
+
+def _targets(task: Task, answers: TeacherScores) -> Array:
     """[rows, labels]: the scores to learn. A labelled row's own label counts as much as the teacher's answer.
 
     A row that fits no label is taught with little confidence, so that the student passes on those that are like it.
     """
-    shares = probabilities(task, lesson.scores * np.where(lesson.fits_none, _SOFTENING, 1)[:, None])
-    for index, row in enumerate(lesson.rows):
+    shares = probabilities(task, answers.scores * np.where(answers.fits_none, _SOFTENING, 1)[:, None])
+    for index, row in enumerate(answers.rows):
         if row.label is not None:
             shares[index] = (shares[index] + np.array(task.target(row))) / 2
     logs = np.log(shares + _LEAST_PROBABILITY)
@@ -121,7 +140,7 @@ def _fine_tuned(job: Job, encoder: Candidate, rows: Sequence[Example], objective
     model = EncoderModel.from_pretrained(source.name, revision=source.revision, config=frozen.model.config)
     options = TrainingOptions(
         precision="auto" if given.precision == "int8" else given.precision,
-        device=given.device,
+        device=str(Hardware.choose(given).device),  # a device map's max_memory may have named it
         micro_batch_size=given.micro_batch_size,
         seed=given.seed,
         epochs=_EPOCHS,
@@ -164,7 +183,7 @@ def _inverse_temperature(task: Task, scores: Array, teacher: Array) -> float:
 
 def _add_detector(head: Head, embeddings: Windowed) -> None:
     """Out-of-distribution statistics from held-out rows that fit. A centroid weighs them by its label's probability."""
-    [term], scores = head.terms.values(), head.scores({"0.embedding": embeddings})
+    [term], scores = head.terms.values(), head.scores({_FEATURE: embeddings})
     scaled, shares = term.scaled(embeddings.values), np.exp(log_softmax(scores))
     # Each label also counts one row at the mean, or a rare one's centroid would be the very row that is measured by it.
     term.centroids = (shares.T @ scaled / (shares.sum(axis=0)[:, None] + 1)).astype(np.float32)

@@ -97,7 +97,7 @@ def test_a_rare_label_is_still_predicted(counts):
 
 def test_more_rows_help_past_the_pilot_and_the_exact_regression(monkeypatch):
     monkeypatch.setattr(learning, "_PILOT_ROWS", 60)
-    monkeypatch.setattr(ridge, "_MOST_CENTRES", 100)
+    monkeypatch.setattr(ridge, "MOST_CENTRES", 100)
     test = topical(300, seed=1, noise=0.6)
     few, many = (fit(TASK, topical(count, noise=0.6)) for count in (12, 700))
     assert accuracy(many, test) > accuracy(few, test) + 0.05
@@ -157,7 +157,13 @@ def test_pairs():
     assert accuracy(fit(new_task([False, True], is_pair=True), rows(90, 0)), rows(90, 1)) > 0.85
 
 
-@pytest.mark.parametrize("name", builtin_tasks())
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("sst5", "rte", "stsb", "copa", "wsc") else pytest.mark.slow)
+        for name in builtin_tasks()
+    ],
+)
 def test_every_task_runs(cli, write, tmp_path, name):
     rows = write(f"train.{OFFICIAL[name][0]}", OFFICIAL[name][1])
     assert "chose " in cli("train", "--task", name, "--train", rows, "--out", tmp_path / "run").out

@@ -117,9 +117,10 @@ def test_one_row_a_label_gives_probabilities_near_the_accuracy():
     assert np.mean(confidences) == pytest.approx(np.mean(right), abs=0.2)
 
 
+@pytest.mark.slow
 def test_memory_grows_with_the_labels_and_not_with_rows_times_labels(monkeypatch):
     """Both caps are scaled down, so that a few hundred labels are past them."""
-    monkeypatch.setattr(ridge, "_MOST_CENTRES", 32)
+    monkeypatch.setattr(ridge, "MOST_CENTRES", 32)
     monkeypatch.setattr(folds, "_MOST_HELD_OUT_SCORES", 40_000, raising=False)
 
     def peak(labels):
@@ -138,9 +139,9 @@ def test_memory_grows_with_the_labels_and_not_with_rows_times_labels(monkeypatch
 
 def test_validating_on_a_sample_gives_much_the_same_run(monkeypatch):
     rows, test = topical(400, noise=0.6), topical(200, seed=1, noise=0.6)
-    whole = fit(TASK, rows)
+    whole = fit(TASK, rows, auto=FAST)
     monkeypatch.setattr(folds, "_MOST_HELD_OUT_SCORES", 150 * len(TOPICS))
-    sampled = fit(TASK, rows)
+    sampled = fit(TASK, rows, auto=FAST)
     estimate = sampled.training["estimate"]
     assert estimate["rows"] == 150
     assert estimate["low"] < whole.training["estimate"]["value"] < estimate["high"]

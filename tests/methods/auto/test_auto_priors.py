@@ -1,6 +1,7 @@
 """What auto makes of the labels' real shares, of its own pseudo-labels, and of labels that are ordered."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,8 +24,8 @@ def probabilities(predictor, rows):
 @pytest.mark.parametrize("self_trains", [True, False])
 def test_uneven_unlabeled_rows_move_the_prior(tiny, monkeypatch, self_trains):
     monkeypatch.setattr(learning, "is_better", lambda *_: self_trains)
-    rows, test = topical(30, noise=0.6), topical(200, seed=1, labels=UNEVEN, noise=0.6)
-    unlabeled = topical(300, seed=2, labels=UNEVEN, noise=0.6)
+    rows, test = topical(30, noise=0.6), topical(100, seed=1, labels=UNEVEN, noise=0.6)
+    unlabeled = topical(150, seed=2, labels=UNEVEN, noise=0.6)
     plain, shifted = (fit(TASK, rows, unlabeled=given, model=tiny("flan")) for given in ((), unlabeled))
     assert ("self-trained" in str(shifted.training["chose"])) == self_trains
     assert probabilities(shifted, test)[:, 0].mean() > probabilities(plain, test)[:, 0].mean() + 0.03
@@ -39,6 +40,25 @@ def test_self_training_does_not_show_a_fold_its_own_labels(monkeypatch):
     rows = [Example(row.fields, label) for row, label in zip(topical(60, noise=1), labels, strict=True)]
     copies = [Example({"text": row.fields["text"] + end}) for row in rows for end in (" .", " !", " ?", " ,")]
     assert probabilities(fit(TASK, rows, unlabeled=copies, fast=True), rows).max(axis=1).mean() < 0.7
+
+
+def test_the_nearest_rows_of_a_self_trained_run_are_labelled_ones(tiny, monkeypatch):
+    monkeypatch.setattr(learning, "is_better", lambda *_: True)
+    rows = [replace(row, place=f"rows.csv, line {number}") for number, row in enumerate(topical(12))]
+    unlabeled = topical(12, seed=1)
+    run = fit(TASK, rows, unlabeled=unlabeled, fast=True)
+    assert "self-trained" in str(run.training["chose"])
+    own, other = (each.neighbours for each in run.explain([rows[7], unlabeled[0]]))
+    assert own[0] == (rows[7].place, rows[7].label, pytest.approx(1, abs=0.01))
+    assert len({each[:2] for each in other} & {(row.place, row.label) for row in rows}) == 3
+
+
+def test_rows_that_one_model_cannot_read_get_no_pseudo_labels(monkeypatch):
+    monkeypatch.setattr(learning, "is_better", lambda *_: True)
+    russian = [Example({"text": f"Я не могу войти в свой аккаунт {number} дней"}) for number in range(4)]
+    run = fit(TASK, topical(9), unlabeled=topical(20, seed=1) + russian)
+    assert run.head.fallback is not None
+    assert "self-trained on 20 unlabeled rows" in str(run.training["chose"])
 
 
 def test_ordered_labels_are_confused_only_with_their_neighbours(tmp_path):

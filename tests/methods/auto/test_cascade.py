@@ -2,6 +2,7 @@
 
 import json
 import logging
+import pickle
 import random
 from dataclasses import replace
 
@@ -9,11 +10,24 @@ import numpy as np
 import pytest
 
 import samples
-from flagprompt import Example, ScoringOptions, export_onnx, fit, load_run
-from flagprompt.methods.auto import candidates, speeding
+from flagprompt import (
+    ClozeClassifier,
+    ClozeModel,
+    Example,
+    FlagpromptError,
+    ScoringOptions,
+    collate_strategy,
+    export_onnx,
+    fit,
+    load_run,
+)
+from flagprompt.methods.auto import candidates, speeding, student
 from flagprompt.methods.auto.threshold import regrets, set_gate
+from flagprompt.methods.distillation import Distillation
 from flagprompt.predictors import cascade, single
 from flagprompt.predictors.cascade import Cascade
+from flagprompt.predictors.onnx import export
+from flagprompt.predictors.onnx.runtime import OnnxScorer
 from flagprompt.tasks.data.infer_task import new_task
 from samples import TOPICS, as_csv, topical
 
@@ -45,6 +59,13 @@ def run(folder):
 
 
 @pytest.fixture
+def few(monkeypatch):
+    """A few unlabeled rows, which are enough for a student in this test."""
+    monkeypatch.setattr(speeding, "_FEWEST_TO_TEACH", 120)
+    return UNLABELED[:130]
+
+
+@pytest.fixture
 def rows_read(monkeypatch):
     """For each pass, its kind of model and how many rows it had."""
     passes, read = [], single.read_states
@@ -67,10 +88,10 @@ def accuracy(predictor, rows=TEST):
 
 def test_the_student_is_fine_tuned_and_does_as_its_record_says(folder):
     run = load_run(folder, EXACT)
-    stage, [student] = run.training["first_stage"], run.first.parts
+    stage, [taught] = run.training["first_stage"], run.first.parts
     frozen = run.second.parts[-1]
     assert (stage["taught_on"], stage["checked_on"]) == pytest.approx((500, 125), abs=15)
-    weights = (each.model.network.state_dict() for each in (student, frozen))
+    weights = (each.model.network.state_dict() for each in (taught, frozen))
     assert any(not own.equal(other) for own, other in zip(*(each.values() for each in weights), strict=True))
     assert np.mean(run.passes_on(TEST)) == pytest.approx(stage["passed_on"], abs=0.15)
     assert accuracy(run) > accuracy(run.second) - 0.03 > 0.7
@@ -94,7 +115,7 @@ def test_doubts_are_the_second_stages_however_sure_the_first_is(run):
     run = replace(run, threshold=0)
     rows = [LONG, RUSSIAN, *(row.fields["text"] for row in topical(40, seed=3, labels=["number"]))]
     own, second = run.predict(rows), run.second.predict(rows)
-    assert run.passes_on([Example({"text": text}) for text in rows[:2]]) == [True, True]
+    assert (run.passes_on(rows[:2]), run.passes_on([])) == ([True, True], [])
     assert own[0].probabilities == pytest.approx(second[0].probabilities, abs=1e-4)
     assert (own[1].label, own[1].doubt) == (None, "other language")
     flagged = [{index for index, each in enumerate(found) if each.doubt == "fits none"} for found in (own, second)]
@@ -107,6 +128,34 @@ def test_the_commands_take_a_cascade(cli, write, folder):
     assert "had to be cut" not in cli(*words, "--abstain", "--min-fit", 0.1).err
     assert "had to be cut" in cli(*words, "--max-length", 40).err
     assert "settled when it is trained" in cli(*words, "--calibrate", fails=True).err
+
+
+def test_a_row_is_explained_by_the_stage_that_answered_it(run):
+    passed = run.passes_on(TEST[:8])
+    assert 0 < sum(passed) < 8
+    for own, first, second, is_passed in zip(
+        *(each.explain(TEST[:8]) for each in (run, *run.stages)), passed, strict=True
+    ):
+        answering = second if is_passed else first
+        assert {word.start: word.effect for word in own.words} == pytest.approx(
+            {word.start: word.effect for word in answering.words}, abs=1e-3
+        )
+        notes = (
+            ["first stage; passed the row on", None, None]
+            if is_passed
+            else ["first stage; answered", *["not needed"] * 2]
+        )
+        assert [each.note for each in own.opinions] == notes
+        assert own.opinions[0].probability == pytest.approx(first.prediction.confidence, abs=1e-4)
+        assert own.neighbours == second.neighbours
+
+
+def test_a_loaded_run_can_be_saved_over_itself(folder, tmp_path):
+    expected = probabilities(load_run(folder, EXACT), [*TEST[:9], LONG])
+    run = load_run(folder.copy(tmp_path / "run"), EXACT)
+    run.save(tmp_path / "run", overwrite=True)
+    for each in (run, load_run(tmp_path / "run", EXACT)):
+        assert probabilities(each, [*TEST[:9], LONG]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_progress_ends_at_its_total(run):
@@ -127,17 +176,17 @@ def test_an_early_exit_shares_its_encoder_with_the_second_stage(tiny, tmp_path, 
     assert found[is_passed] == pytest.approx(probabilities(fitted.second, TEST)[is_passed], abs=1e-4)
 
 
-def test_a_first_stage_that_knows_nothing_is_left_out(tiny, monkeypatch, caplog):
+def test_a_first_stage_that_knows_nothing_is_left_out(few, monkeypatch, caplog):
     monkeypatch.setattr(speeding, "set_gate", lambda task, own, *others: set_gate(task, 1e-3 * own[::-1], *others))
     with caplog.at_level("INFO", "flagprompt"):
-        run = fit(TASK, TRAIN, unlabeled=UNLABELED)
+        run = fit(TASK, TRAIN, unlabeled=few)
     assert not isinstance(run, Cascade)
     assert "first_stage" not in run.training
     assert "the student is left out, since it would pass on" in caplog.text
 
 
-def test_fast_is_the_student_alone_unless_it_is_skipped(cli, tiny, write, tmp_path):
-    rows = write("rows.csv", as_csv(TRAIN) + "".join(f"{row.fields['text']},\n" for row in UNLABELED))
+def test_fast_is_the_student_alone_unless_it_is_skipped(cli, tiny, few, write, tmp_path):
+    rows = write("rows.csv", as_csv(TRAIN) + "".join(f"{row.fields['text']},\n" for row in few))
     result = cli("train", "--train", rows, "--fast", "--out", tmp_path / "taught")
     assert f"chose {tiny('flan')}" in result.out
     assert "answers alone: expect" in result.out
@@ -145,11 +194,59 @@ def test_fast_is_the_student_alone_unless_it_is_skipped(cli, tiny, write, tmp_pa
     run = load_run(tmp_path / "taught")
     assert [part.model.source.folder.parent for part in run.parts] == [tmp_path / "taught"]
     assert accuracy(run) > 0.75
+    [nearest, *_] = run.explain([TRAIN[5]])[0].neighbours
+    assert nearest == ("rows.csv, line 7", TRAIN[5].label, pytest.approx(1, abs=0.01))
     result = cli("train", "--train", rows, "--fast", "--no-distil", "--out", tmp_path / "plain")
-    assert "student" not in result.out + result.err
+    assert "a student" not in result.out + result.err
     assert str(tiny("flan")) not in result.out
 
 
+@pytest.mark.parametrize(
+    "options", [pytest.param({"quantization": "nf4"}, marks=pytest.mark.slow), {"device_map": "auto"}], ids=str
+)
+def test_a_student_is_held_as_the_other_models_are(few, tmp_path, options):
+    run = fit(TASK, TRAIN, unlabeled=few, fast=True, precision="fp32", save_dir=tmp_path / "run", **options)
+    loaded = load_run(tmp_path / "run", replace(EXACT, device_map=options.get("device_map")))
+    assert probabilities(loaded, TEST[:9]) == pytest.approx(probabilities(run, TEST[:9]), abs=1e-4)
+    assert run.training["first_stage"]["taught_on"]
+    assert run.parts[0].model.hardware.rebuilds_network
+
+
+@pytest.mark.usefixtures("few")
+def test_a_student_follows_the_heavier_rows(monkeypatch):
+    weights, loss = set(), Distillation.forward
+
+    def recording(self, model, batch):
+        weights.update(record.weight for record in batch.records)
+        return loss(self, model, batch)
+
+    monkeypatch.setattr(Distillation, "forward", recording)
+    wrong = [Example(row.fields, KNOWN[KNOWN.index(row.label) - 1]) for row in topical(90, seed=4, labels=KNOWN)]
+    rows = topical(40, seed=5, labels=KNOWN) + wrong
+    texts, labels = [row.fields["text"] for row in rows], [row.label for row in rows]
+    classifier = ClozeClassifier(fast=True).fit(texts, labels, [100] * 40 + [1] * 90)
+    run = pickle.loads(pickle.dumps(classifier)).predictor_
+    assert max(weights) / min(weights) == pytest.approx(100)
+    assert run.evaluate(topical(40, seed=6, labels=KNOWN)).loss < 0.3
+
+
+def test_in_distillation_a_row_of_weight_three_is_three_rows(tiny):
+    model = ClozeModel.from_pretrained(tiny("roberta"))
+    strategy = collate_strategy(samples.sentiment(), model.tokenizer)
+    first, second = (replace(row, soft_label=(0.2, 0.8)) for row in samples.reviews(2))
+    weighted, repeated = (
+        Distillation(2)(model, strategy(rows))[0].item()
+        for rows in ([replace(first, weight=3.0), second], [*[first] * 3, second])
+    )
+    assert weighted == pytest.approx(repeated, rel=1e-4)
+
+
+def test_unlabeled_rows_that_all_fit_no_label_leave_the_student_without_a_detector(few, monkeypatch):
+    monkeypatch.setattr(student.TeacherScores, "fits_none", property(lambda self: np.ones(len(self.rows), dtype=bool)))
+    assert fit(TASK, TRAIN, unlabeled=few, fast=True).predict(TEST[:1])[0].fit is None
+
+
+@pytest.mark.usefixtures("few")
 def test_a_student_learns_several_labels_from_labelled_rows():
     def rows(count, seed):
         halves = zip(topical(count, seed), random.Random(seed).sample(topical(count, seed + 9), count), strict=True)
@@ -158,18 +255,28 @@ def test_a_student_learns_several_labels_from_labelled_rows():
             for a, b in halves
         ]
 
-    run = fit(new_task(sorted(TOPICS), is_multi=True), rows(520, 0), fast=True)
-    assert run.training["first_stage"]["taught_on"] > 400
+    run = fit(new_task(sorted(TOPICS), is_multi=True), rows(200, 0), fast=True)
+    assert run.training["first_stage"]["taught_on"] > 150
     assert run.evaluate(rows(60, 1)).metrics["micro_f1"] > 0.9
 
 
 def test_a_long_prediction_says_how_to_get_a_student(cli, write, folder, tmp_path, monkeypatch):
-    fit(TASK, TRAIN, save_dir=tmp_path / "run")
+    lacking = cli(
+        "train", "--train", write("train.csv", as_csv(TRAIN[:9]) + "cat dog dog,\n"), "--out", tmp_path / "run"
+    )
+    assert "no student is taught: it needs a sample of 500 rows, mostly short ones, and this one has 10" in lacking.err
+    fit(TASK, TRAIN[:9], distil=False, save_dir=tmp_path / "skipped")
     monkeypatch.setattr(cascade, "_ROWS_TO_HINT", 20)
     long, short = write("long.csv", as_csv(TEST[:20])), write("short.csv", as_csv(TEST[:19]))
-    cases = [(tmp_path / "run", long), (tmp_path / "run", short), (folder, long)]
-    hints = ["as --unlabeled" in cli("predict", "--run", run, "--data", rows).err for run, rows in cases]
-    assert hints == [True, False, False]
+    cases = [(tmp_path / "run", long), (tmp_path / "run", short), (folder, long), (tmp_path / "skipped", long)]
+    logs = [cli("predict", "--run", run, "--data", rows).err for run, rows in cases]
+    assert ["as --unlabeled" in log for log in logs] == [True, False, False, True]
+    assert ["without --no-distil" in log for log in logs] == [False, False, False, True]
+
+
+def test_no_student_is_suggested_for_rows_that_it_could_not_read_whole():
+    rows = [Example({"text": f"{row.fields['text']}. " * 90}, row.label) for row in TRAIN[:4]]
+    assert "could_have_student" not in fit(TASK, rows).training
 
 
 def test_the_threshold_keeps_the_loss_small_on_new_rows():
@@ -204,6 +311,30 @@ def test_an_export_has_both_stages(run, tmp_path):
     exported = load_run(tmp_path / "export")
     assert exported.passes_on(TEST) == run.passes_on(TEST)
     assert probabilities(exported, TEST) == pytest.approx(probabilities(run, TEST), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_graph_whose_embeddings_are_off_is_refused(run, tmp_path, monkeypatch):
+    def quantize_badly(path):
+        read = OnnxScorer._run
+        monkeypatch.setattr(
+            OnnxScorer,
+            "_run",
+            lambda *given: [own._replace(states={"states": own.states["states"] + 0.09}) for own in read(*given)],
+        )
+
+    monkeypatch.setattr(export, "quantize_graph", quantize_badly)
+    with pytest.raises(FlagpromptError, match="doesn't give the model's own scores"):
+        export_onnx(run.first, tmp_path / "export", int8=True)
+
+
+@pytest.mark.slow
+def test_an_int8_export_has_both_stages(cli, folder, tmp_path):
+    cli("export", "--run", folder, "--out", tmp_path / "export", "--int8")
+    assert len(graphs := list(tmp_path.glob("export/*/model.onnx"))) == 3
+    assert all(b"MatMulNBits" in graph.read_bytes() for graph in graphs)
+    exported, exact = (probabilities(each, TEST) for each in (load_run(tmp_path / "export"), load_run(folder, EXACT)))
+    assert np.abs(exported - exact).mean() < 0.02
 
 
 def test_an_int8_export_is_close_and_a_row_does_not_depend_on_the_others(run, tmp_path):
