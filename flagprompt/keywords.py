@@ -108,7 +108,7 @@ class FitKeywords(TrainingKeywords, total=False):
     embedding_model: str | Sequence[str]
     """A sentence encoder for auto. Repeat it for several."""
     fast: bool
-    """Predict with only a small sentence encoder: faster, and less accurate."""
+    """Predict with only a small sentence encoder, which auto teaches from 500 rows: faster, and less accurate."""
     demonstrations: int
     """Solved rows of each label that are shown with every input."""
     repetitions: int
@@ -171,7 +171,7 @@ class EstimatorParameters:
     embedding_model: str | Sequence[str] = ()
     """A sentence encoder for auto. Repeat it for several."""
     fast: bool = False
-    """Predict with only a small sentence encoder: faster, and less accurate."""
+    """Predict with only a small sentence encoder, which auto teaches from 500 rows: faster, and less accurate."""
     demonstrations: int = 0
     """Solved rows of each label that are shown with every input."""
     repetitions: int = 1

@@ -206,7 +206,10 @@ class AutoOptions(Options):
     """
 
     embedding_model: tuple[str, ...] = option((), "A sentence encoder for auto. Repeat it for several.")
-    fast: bool = option(False, "Predict with only a small sentence encoder: faster, and less accurate.")
+    fast: bool = option(
+        False,
+        "Predict with only a small sentence encoder, which auto teaches from 500 rows: faster, and less accurate.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

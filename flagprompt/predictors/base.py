@@ -17,7 +17,7 @@ from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
 from flagprompt.predictors.evaluation import Evaluation as Evaluation, Results, mean_loss
-from flagprompt.predictors.explaining.explanation import Evidence, Explanation, Opinion, runner_up
+from flagprompt.predictors.explaining.explanation import Evidence, Explanation, Opinion, Word, runner_up
 from flagprompt.predictors.explaining.occlusion import Reading, important_words
 from flagprompt.predictors.notices import length_limit, warn_of_cuts, warn_of_unread
 from flagprompt.predictors.sharing.upload import Pushable
@@ -188,10 +188,6 @@ class Predictor(Pushable, ABC):
 
     def stream_explanations(self, inputs: Iterable[Input]) -> Iterator[Explanation]:
         """As `explain`, for any number of inputs, from any iterable. Each comes as soon as it is ready."""
-
-        def read(versions: list[Example]) -> list[Reading]:
-            return [Reading(self._softened(each).scores, each.cut) for _, each in self._scored(versions)]
-
         inputs = as_rows(self.task, inputs)
         require_whole(inputs)
         predicted = self._predictions(self._scored(inputs, eager=True))
@@ -199,7 +195,7 @@ class Predictor(Pushable, ABC):
             while chunk := list(islice(predicted, _EXPLAINED_AT_ONCE)):
                 rows = [(row, prediction) for row, prediction in chunk if prediction.label is not None]
                 evidence = self.evidence(self._encodable(row for row, _ in rows)) if rows else []
-                reasons = zip(important_words(self.task, rows, read), evidence, strict=True)
+                reasons = zip(self._important_words(rows), evidence, strict=True)
                 for row, prediction in chunk:
                     if prediction.label is None:
                         yield Explanation(row, prediction)
@@ -234,6 +230,12 @@ class Predictor(Pushable, ABC):
     def stored_head(self) -> tuple[list[list[int]], dict[str, Array]] | None:
         """For a stacked predictor, each feature extractor's indices in `parts`, and the head's tensors. Else None."""
         return None
+
+    def _important_words(self, rows: Sequence[tuple[Example, Prediction]]) -> list[list[Word]]:
+        def read(versions: list[Example]) -> list[Reading]:
+            return [Reading(self._softened(each).scores, each.cut) for _, each in self._scored(versions)]
+
+        return important_words(self.task, rows, read)
 
     def _length_limits(self) -> list[str]:
         return [length_limit(part.model.source.name, part.strategy.max_length) for part in self.parts]

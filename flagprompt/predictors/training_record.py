@@ -75,8 +75,8 @@ class TrainingRecord(TypedDict, total=False):
     """auto: the models that added nothing."""
     first_stage: FirstStage
     """auto: the student, or the encoder with an early exit, if the run has one."""
-    lacks_rows_to_teach: bool
-    """auto: set if more unlabeled rows would give it a student."""
+    could_have_student: bool
+    """auto: set if a student might make it faster, but lacked the rows, or was turned off."""
     estimate: Estimate | None
     """auto: how well it is likely to do. None if most labels have only one row."""
     mislabelled: list[Suspect]

@@ -43,7 +43,7 @@ def test_odd_english_is_english(text):
         ("Meine Rechnung stimmt nicht.", "de"),
         ("MEINE RECHNUNG STIMMT NICHT", "de"),
         ("Le colis n'est jamais arrivé.", "fr"),
-        ("Ok, Verzeihung.", "de"),
+        ("Paket ist weg", "de"),
         ("Paczka nie dotarła.", "pl"),
         ("荷物が届きません", "ja"),
         ("App闪退", "zh"),

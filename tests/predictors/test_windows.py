@@ -91,12 +91,14 @@ def test_held_out_rows_are_pooled_as_new_rows_are():
     generator, folds = np.random.default_rng(0), Folds.stratified(TASK, topical(30))
     counts = generator.integers(1, 5, 30)
     feature = Windowed(generator.normal(size=(counts.sum(), 5)).astype(np.float32), counts)
-    term, held_out = ridge.fit_ridge(feature, folds, is_embedding=True)
+    term, held_out, _ = ridge.fit_ridge(feature, folds, is_embedding=True)
     others, fold = np.flatnonzero(folds.numbers != 0), np.flatnonzero(folds.numbers == 0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ridge, "_scaling", lambda *_: term)
-        rest = Folds(folds.kind, folds.targets[others], folds.groups[others], folds.numbers[others])
-        without, _ = ridge.fit_ridge(feature.of_rows(others), rest, is_embedding=True)
+        rest = Folds(
+            folds.kind, folds.targets[others], folds.groups[others], folds.numbers[others], folds.sample_weights[others]
+        )
+        without, *_ = ridge.fit_ridge(feature.of_rows(others), rest, is_embedding=True)
     assert held_out[fold] == pytest.approx(without.scores(feature.of_rows(fold)), abs=0.02)
 
 
