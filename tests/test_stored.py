@@ -16,11 +16,11 @@ def stored(request, tmp_path, monkeypatch):
     )
 
 
-def check(cli, run, expected):
+def check(cli, run, expected, tolerance=1e-4):
     found = cli("predict", "--run", run, "--data", "rows.csv", "--precision", "fp32").out.splitlines()
     for line, stored in zip(found, Path(f"{expected}.jsonl").read_text().splitlines(), strict=True):
         assert json.loads(line)["label"] == json.loads(stored)["label"]
-        assert json.loads(line)["probabilities"] == pytest.approx(json.loads(stored)["probabilities"], abs=1e-4)
+        assert json.loads(line)["probabilities"] == pytest.approx(json.loads(stored)["probabilities"], abs=tolerance)
 
 
 def test_each_run_predicts_as_it_did(cli):
@@ -36,3 +36,9 @@ def test_a_checkpoint_resumes_to_the_run_that_it_came_from(cli):
     words += ["--method", "finetune", "--steps", 6, "--lr", 0.02, "--precision", "fp32"]
     assert "resuming after step 4" in cli("train", *words, "--out", "stopped", "--resume").err
     check(cli, "stopped", "finetune")
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+@pytest.mark.parametrize(("run", "tolerance"), [("lora", 1e-4), ("lora-nf4", 0.01)])
+def test_an_adapter_in_pefts_layout_predicts_as_it_did(cli, run, tolerance):
+    check(cli, run, f"{run}/predictions", tolerance)
