@@ -15,7 +15,7 @@ import torch
 
 from flagprompt.cloze import Batch
 from flagprompt.errors import FlagpromptError
-from flagprompt.models import Hardware, Model
+from flagprompt.models import Hardware, Model, fastpaths
 from flagprompt.models.batching import TokenBudget
 from flagprompt.options import Adapter, TrainingOptions
 from flagprompt.parallel.config import Config, with_buffer_sizes
@@ -144,7 +144,8 @@ class _Estimator:
             moments, on_host = on_a_rank(model, passes, zero, hardware.dtype.itemsize, self._copies, bool(recomputes))
         else:
             # CUDA graphs add to the gradients in place, so those stay between the steps.
-            moments, on_host = in_one_process(model, passes, hardware.device.type == "cuda" and not recomputes), 0
+            has_graphs = hardware.device.type == "cuda" and fastpaths.wants_cuda_graphs()
+            moments, on_host = in_one_process(model, passes, keeps_gradients=has_graphs), 0
         parts = plus(max(moments, key=lambda each: sum(each.values())), buffers=_WORKSPACES + model.unpacked_bytes)
         if workload.keeps_best:
             on_host += 4 * model.trained / self._copies

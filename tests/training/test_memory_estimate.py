@@ -15,6 +15,7 @@ from rank_checks import zero
 import tiny as tiny_models
 from flagprompt import FlagpromptError, estimate_memory, fit
 from flagprompt.methods.catalog import METHODS
+from flagprompt.models.fastpaths import GRAPHS_SWITCH
 from launching import ROOT
 from samples import MULTI, as_csv, reviews, sentiment
 
@@ -98,6 +99,16 @@ def test_every_method_but_auto_is_estimated_with_no_weights(config_only, no_weig
 def test_each_way_of_holding_the_weights(config_only, options, expected):
     parts = estimate_memory(sentiment(), reviews(), model=config_only("llama", **WIDE), **GPU, **options).parts
     assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.01)
+
+
+def test_only_cuda_graphs_hold_all_the_gradients_beside_all_the_activations(config_only, monkeypatch):
+    def parts(graphs):
+        monkeypatch.setenv(GRAPHS_SWITCH, graphs)
+        return estimate_memory(sentiment(), longer(reviews(8), 60), model=config_only("llama"), **GPU).parts
+
+    usual, replayed = parts("0"), parts("1")
+    assert usual["activations"] == replayed["activations"]
+    assert usual.get("gradients", 0) < replayed["gradients"] == replayed["optimizer"] / 2
 
 
 def test_offloading_moves_the_optimizer_to_the_host(config_only):
