@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from flagprompt.predictors.base import Evaluation, Predictor
+from flagprompt.predictors.base import Evaluation, Predictor, Scored
 from flagprompt.tasks import Example, Metric
 from flagprompt.utils.reporting import counted, log
+
+ScoredRows = list[tuple[Example, Scored]]
 
 
 class DevSet:
@@ -35,9 +37,14 @@ class DevSet:
             picking if picks_step else "",
         )
 
-    def evaluate(self) -> tuple[Evaluation, Evaluation]:
+    def score(self) -> ScoredRows:
+        """Run the model on the rows. The scores come before the temperature, so they stay right when that changes."""
+        return list(self._predictor.raw_scores(self._rows))
+
+    def evaluate(self, scores: ScoredRows) -> tuple[Evaluation, Evaluation]:
         """Two evaluations: of all the rows, and of the held-out ones. If none is held out, both are of all the rows."""
-        predictor, predictions = self._predictor, self._predictor.predict(self._rows)
+        predictor = self._predictor
+        predictions = [prediction for _, prediction in predictor.from_raw_scores(scores)]
         whole = predictor.evaluate(self._rows, self._metrics, predictions=predictions)
         if len(self._held_out) in (0, len(self._rows)):
             return whole, whole

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +14,7 @@ from flagprompt.options import TrainingOptions
 from flagprompt.predictors.base import Evaluation
 from flagprompt.training.callbacks import Callback, TrainingState, can_stop
 from flagprompt.training.checkpoints import Checkpoints, Progress
-from flagprompt.training.dev_set import DevSet
+from flagprompt.training.dev_set import DevSet, ScoredRows
 from flagprompt.training.engine import Engine, StepResult
 from flagprompt.training.schedule import Schedule
 from flagprompt.training.stopping import Stopped, stop_requests
@@ -37,6 +37,8 @@ class Loop:
     dev: DevSet | None
     model: Model
     callbacks: Sequence[Callback]
+    # The dev rows' scores at the step whose weights are kept. None if that step came before a resumption.
+    kept_scores: ScoredRows | None = field(default=None, init=False)
 
     def run(self, records: Batch) -> Evaluation | None:
         """Take the remaining steps. The model is left with the best weights on dev, whose evaluation is returned."""
@@ -90,7 +92,10 @@ class Loop:
         is_due = state.step % eval_interval == 0 or is_last
         if self.dev is not None and is_due and self._evaluation_at(state.step) is None:
             with self.engine.evaluating():
-                self._record_evaluation(*self.dev.evaluate())
+                scores = self.dev.score()
+                self._record_evaluation(*self.dev.evaluate(scores))
+            if state.best_step in (None, state.step):
+                self.kept_scores = scores
 
     def _restore(self) -> None:
         if self.checkpoints is None:

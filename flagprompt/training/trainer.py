@@ -209,7 +209,8 @@ class Trainer:
                 labelled = earlier.labelled if earlier else rows
                 predictor.temperature = fit_temperature(predictor, labelled, dev.held_out if dev else ())
             if dev is not None and (calibration or predictor.temperature):
-                evaluation = dev.evaluate()[0]
+                scores = loop.kept_scores if loop.kept_scores and not calibration else dev.score()
+                evaluation, _ = dev.evaluate(scores)
             engine.finish()
             if needs_checking(objective):
                 ranks.on_main(lambda: check_scores_suffice(objective, model, records))
@@ -254,7 +255,7 @@ class Trainer:
         predictor.calibration, predictor.training = stored.calibration, finished.training
         predictor.temperature = finished.temperature
         if dev is not None and self.metrics:  # the user's metrics may have changed since
-            predictor.training = {**(finished.training or {}), "dev": asdict(dev.evaluate()[0])}
+            predictor.training = {**(finished.training or {}), "dev": asdict(dev.evaluate(dev.score())[0])}
 
     def _check_arguments(self) -> None:
         if not isinstance(self.objective, Objective | None):

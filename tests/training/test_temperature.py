@@ -1,5 +1,6 @@
 """A trained model's probabilities are softened, and its labels stay."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from flagprompt import Example, Predictor, Task, fit, load_run, load_task
 from flagprompt.predictors.analysis import analyse
 from flagprompt.predictors.base import Scored
+from flagprompt.predictors.single import TorchScorer
 from flagprompt.predictors.temperature import Temperature
 from flagprompt.training.temperature_fit import fit_temperature
 from samples import choice_rows, choice_task, probabilities, reviews, sentiment
@@ -96,6 +98,17 @@ def test_a_run_keeps_its_temperature_and_reports_the_loss_that_it_has(train, tmp
     for again in (load_run(tmp_path), train("roberta", task, trained, trained, **settings, resume=True)):
         assert probabilities(again, trained) == pytest.approx(probabilities(predictor, trained), abs=1e-6)
         assert again.evaluate(trained).loss == pytest.approx(predictor.training["dev"]["loss"], abs=1e-6)
+
+
+@pytest.mark.parametrize("best_metric", ["last", "first_is_best"])
+def test_the_final_dev_figures_come_from_the_kept_steps_scores(train, monkeypatch, best_metric):
+    sizes, read, falling = [], TorchScorer.read, itertools.count(0, -1)
+    monkeypatch.setattr(TorchScorer, "read", lambda *call: sizes.append(len(call[1])) or read(*call))
+    monkeypatch.setattr("flagprompt.training.trainer.fit_temperature", lambda *_: Temperature(3, 1))
+    dev, metrics = reviews(19)[12:], {"first_is_best": lambda *_: next(falling)}
+    predictor = train(rows=reviews(12), dev=dev, eval_interval=3, best_metric=best_metric, metrics=metrics)
+    assert (sizes, predictor.training["kept_step"]) == ([7, 7], 6 if best_metric == "last" else 3)
+    assert predictor.training["dev"]["loss"] == predictor.evaluate(dev).loss
 
 
 @pytest.mark.slow
