@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,17 @@ def tensor_files(folder: Path) -> list[Path]:
     return [folder / name for name in (PEFT_FILE, OWN_FILE) if (folder / name).is_file()]
 
 
-def write_adapter(folder: Path, tensors: Mapping[str, Tensor], config: Any, base: Source) -> None:
-    """Write the trained tensors, which go by their names in the network. P-tuning has no peft `config`."""
+def write_adapter(
+    folder: Path, tensors: Mapping[str, Tensor], config: Any, base: Source, added: Collection[str]
+) -> None:
+    """Write the trained tensors, which go by their names in the network.
+
+    P-tuning has no peft `config`. `added` names the network's modules that peft doesn't know.
+    """
     folder.mkdir()
     own = {name: each.detach().cpu().contiguous() for name, each in tensors.items()}
     if config is not None:
-        known = {name: own.pop(name) for name in list(own) if not name.startswith("label_vectors.")}
+        known = {name: own.pop(name) for name in list(own) if name.partition(".")[0] not in added}
         renamed = {_PREFIX + re.sub(rf"{_ADAPTER_TENSOR}\.default", r".\1", name): known[name] for name in known}
         save_file(renamed, folder / PEFT_FILE, {"format": "pt"})
         settings = config.to_dict() | {"inference_mode": True, "revision": base.revision}

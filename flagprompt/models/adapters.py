@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from flagprompt.errors import FlagpromptError, unknown
-from flagprompt.models.activations import layers_of
+from flagprompt.models.activations import linear_layers_of
 from flagprompt.models.adapter_files import adapted_layers
 from flagprompt.models.quantization import dequantize_layer, is_quantized, peft
 from flagprompt.options import Adapter
@@ -24,18 +24,20 @@ _FEED_FORWARD = r"(\d\.output\.dense|ffn_output|lin2|\.wo|down_proj|mlp\.c_proj|
 _PROMPT_ENCODER_WIDTH = 128
 
 
-def attach(adapter: Adapter, network: Any, weights: Mapping[str, Tensor], task_type: str | None) -> None:
+def attach(
+    adapter: Adapter, network: Any, weights: Mapping[str, Tensor], task_type: str | None, added: Collection[str]
+) -> None:
     """Freeze a network and add an adapter, with these `weights` or else new ones.
 
-    `task_type` is peft's name for the kind of network. With SEQ_CLS, the head is trained too.
+    `task_type` is peft's name for the kind of network. With SEQ_CLS, the head is trained too. So are
+    the modules that are named in `added`.
     """
     body = {id(each) for name, each in network.base_model.named_parameters() if "pooler" not in name}
     head = {name: each for name, each in network.named_parameters() if task_type == "SEQ_CLS" and id(each) not in body}
     for name in [name for name in head if is_quantized(head[name])]:  # a checkpoint in nf4 may have its pooler so
         dequantize_layer(network, name.removesuffix(".weight"), torch.float32)
     unfrozen = list(map(network.get_parameter, head))
-    if hasattr(network, "label_vectors"):  # a soft verbalizer's, which are trained under any adapter
-        unfrozen += network.label_vectors.parameters()
+    unfrozen += [parameter for name in added for parameter in network.get_submodule(name).parameters()]
     network.requires_grad_(False)
     if adapter.kind == "p-tuning":
         _add_soft_prompt(network, adapter.soft_tokens)
@@ -98,10 +100,7 @@ def _set_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
 def _inject(network: nn.Module, adapter: Adapter, saved: Collection[str]) -> Any:
     """Wrap the adapter's layers, and return its peft config. A saved adapter keeps the layers that it was given."""
     layers = {name: each for name, each in network.named_modules() if isinstance(each, nn.Linear | Conv1D)}
-    inside = {id(module) for layer in layers_of(network) for module in layer.modules()}
-    targets = [name for name in layers if name in saved] or _targets(
-        adapter, [n for n in layers if id(layers[n]) in inside]
-    )
+    targets = [name for name in layers if name in saved] or _targets(adapter, list(linear_layers_of(network)))
     if not targets:
         raise FlagpromptError(f"{adapter.kind} finds none of its layers in a {type(network).__name__}")
     shared = {"fan_in_fan_out": isinstance(layers[targets[0]], Conv1D)}

@@ -70,6 +70,7 @@ class Model(nn.Module, ABC):
     """
 
     kind: ClassVar[str]  # its name in a run folder
+    added_modules: ClassVar[tuple[str, ...]] = ()  # that `_load` adds to the network, and any adapter trains
     _saved_as: str | None = None  # `trained_as` of the weights in the files that it reads from
 
     def __init__(self, source: Source, family: Family, tokenizer: TokenizerAdapter) -> None:
@@ -111,9 +112,10 @@ class Model(nn.Module, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves frozen weights in their files."""
-        left_out: dict[str, Any] = {"_modules": {}, "_network": None, "placement": None}
-        left_out = {} if self.trained_as and self.adapter is None and not self._unsaved else left_out
-        return super().__getstate__() | left_out | {"_cache": {}}
+        state = super().__getstate__() | {"_cache": {}}
+        if self.trained_as and self.adapter is None and not self._unsaved:
+            return state
+        return state | {"_modules": {}, "_network": None, "placement": None}
 
     def train(self, mode: bool = True) -> Self:
         self._cache = {}
@@ -188,7 +190,8 @@ class Model(nn.Module, ABC):
                 readout.hook_output_layer(network.get_output_embeddings())
             if self.adapter is not None:
                 weights = self._adapter_weights or (read_adapter(self._adapter_folder) if self._adapter_folder else {})
-                attach(self.adapter, network, weights, _PEFT_TASKS.get(self.kind) or _PEFT_TASKS.get(self.family.name))
+                task_type = _PEFT_TASKS.get(self.kind) or _PEFT_TASKS.get(self.family.name)
+                attach(self.adapter, network, weights, task_type, self.added_modules)
             return network.train(self.training)
 
     def adapt(self, adapter: Adapter, saved_in: Path | None = None) -> None:
@@ -293,7 +296,7 @@ class Model(nn.Module, ABC):
         """
         if self.adapter is not None:
             network = self.whole_network()
-            write_adapter(folder, trained_parameters(network), peft_config(network), self.source)
+            write_adapter(folder, trained_parameters(network), peft_config(network), self.source, self.added_modules)
             return
         save_network(self.whole_network(), folder)
         self.tokenizer.vocabulary.save(folder)

@@ -196,9 +196,7 @@ class ClozeModel(Model):
         Returns:
             The [slots, tokens] logits in fp32, and a readout that has the slots' states if the output layer is linear.
         """
-        network = self.network
-        is_plain = self.family.config.model_type in self.family.plain_output_types
-        request = Readout(slots, tokens if is_plain else None, inputs.get("decoder_positions"))
+        network, request = self.network, self._request(inputs, slots, tokens)
         with readout.reading(request):
             logits = self._run(lambda: self.family.logits(network, inputs))
         if request.is_gathered:
@@ -210,6 +208,10 @@ class ClozeModel(Model):
         if self.tokenizer.added:
             logits = logits.index_fill(1, self._tensor(list(self.tokenizer.added)), -torch.inf)
         return logits, request
+
+    def _request(self, inputs: dict[str, Tensor], slots: Tensor, tokens: Tensor | None) -> Readout:
+        is_plain = self.family.config.model_type in self.family.plain_output_types
+        return Readout(slots, tokens if is_plain else None, inputs.get("decoder_positions"))
 
 
 def _is_bidirectional(config: Any) -> bool:

@@ -17,7 +17,8 @@ from transformers.integrations import hub_kernels
 from transformers.utils import logging
 
 from flagprompt.errors import FlagpromptError, first_line
-from flagprompt.models.activations import layers_of
+from flagprompt.models.activations import linear_layers_of
+from flagprompt.models.adapter_files import PEFT_CONFIG
 from flagprompt.models.quantization import is_saved_in_nf4
 from flagprompt.utils.dry_run import is_dry_run
 from flagprompt.utils.hub import weight_files
@@ -43,7 +44,7 @@ def errors_only(logger: Logger) -> Iterator[None]:
 
 def check_files(folder: Path) -> None:
     """Refuse a folder that is not a whole checkpoint, before any weights are read."""
-    if (folder / "adapter_config.json").is_file():  # transformers would hand it to peft, which imports what it names
+    if (folder / PEFT_CONFIG).is_file():  # transformers would hand it to peft, which imports what it names
         raise FlagpromptError("the folder holds a peft adapter; merge that into its model, as `export --merge` does")
     if not (folder / "config.json").is_file():
         hint = "; a run folder goes after --run" if (folder / "flagprompt.json").is_file() else ""
@@ -128,11 +129,11 @@ def _sparing_plain_layers(network_class: Any, folder: Path, config: Any) -> Any:
     packed = {tuple(name.split(".")[-4:-2]) for name in names if name.endswith(".weight.absmax")}
     config = deepcopy(config)
     network = _weightless(network_class, deepcopy(config))
-    inside = {module for layer in layers_of(network) for module in layer.modules()}
+    inside = linear_layers_of(network)
     plain = [
         name
         for name, module in network.named_modules()
-        if isinstance(module, torch.nn.Linear) and module not in inside and tuple(name.split(".")[-2:]) not in packed
+        if isinstance(module, torch.nn.Linear) and name not in inside and tuple(name.split(".")[-2:]) not in packed
     ]
     settings = getattr(config, "quantization_config", None) or config.get_text_config(decoder=True).quantization_config
     settings["llm_int8_skip_modules"] = [*(settings.get("llm_int8_skip_modules") or ()), *plain]

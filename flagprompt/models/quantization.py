@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from flagprompt.errors import FlagpromptError, require
-from flagprompt.models.activations import layers_of
+from flagprompt.models.activations import linear_layers_of
 
 _BLOCK, _PART = 64, 2**20  # how many weights share a scale, and how many are quantized at once
 NF4_BYTES = 0.5 + 4 / _BLOCK  # for each weight: four bits, and its share of a block's fp32 scale
@@ -63,13 +63,12 @@ def is_quantized(tensor: Tensor | None) -> bool:
 
 def quantizable(network: Any) -> list[str]:
     """The paths of the blocks' matrices, less an adapter's, and those whose own model reads or casts them."""
-    inside = {id(module) for layer in layers_of(network) for module in layer.modules()}
     # T5's relatives cast the input of `wo` to its weight's dtype, which would be that of the packed bytes.
     spared = {"lora_A", "lora_B", "router", "wo", *(network._keep_in_fp32_modules or ())}
     return [
         name
-        for name, module in network.named_modules()
-        if id(module) in inside and type(module) in (nn.Linear, Conv1D) and spared.isdisjoint(name.split("."))
+        for name, module in linear_layers_of(network).items()
+        if type(module) in (nn.Linear, Conv1D) and spared.isdisjoint(name.split("."))
     ]
 
 

@@ -39,6 +39,7 @@ class SoftVerbalizerModel(ClozeModel):
     Being in the network, the vectors are sharded, checkpointed and saved with its other weights.
     """
 
+    added_modules = ("label_vectors",)
     _words: Sequence[Sequence[Answer]]  # for each label, the phrases that its vector starts from
     _has_saved_vectors: bool  # whether the network's files have the vectors, which then replace that start
 
@@ -95,8 +96,7 @@ class SoftVerbalizerModel(ClozeModel):
 
     def read(self, inputs: dict[str, Tensor], slots: Tensor, tokens: Tensor | None) -> tuple[Tensor, Readout]:
         """The [slots, labels] scores, whatever the `tokens`."""
-        network, is_plain = self.network, self.family.config.model_type in self.family.plain_output_types
-        request = Readout(slots, tokens if is_plain else None, inputs.get("decoder_positions"))
+        network, request = self.network, self._request(inputs, slots, tokens)
 
         def work() -> Tensor:  # ZeRO's stage 3 must see the vectors used inside the pass
             self.family.logits(network, inputs)

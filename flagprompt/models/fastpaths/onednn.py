@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from flagprompt.models.activations import layers_of
+from flagprompt.models.activations import linear_layers_of
 
 # Takes a linear layer and its input, and gives its output, or None to fall back on the layer's own `forward`.
 Product = Callable[[Any, Tensor], Tensor | None]
@@ -24,8 +24,7 @@ _product: ContextVar[Product | None] = ContextVar("product", default=None)
 
 
 def patch_linear_layers(network: nn.Module) -> None:
-    """Only those inside the transformer blocks, so embeddings and heads are left alone."""
-    for layer in (module for block in layers_of(network) for module in block.modules()):
+    for layer in linear_layers_of(network).values():
         if type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(_forward, layer)
 
