@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from flagprompt.tasks import PVP
 from flagprompt.tasks.kinds import Kind, OfAKind
@@ -97,6 +100,14 @@ def padded(rows: Iterable[Iterable[float]], filler: float, device: torch.device 
     width = max(map(len, lists))
     tensor = torch.tensor([row + [filler] * (width - len(row)) for row in lists])
     return tensor if device is None else sent(tensor, device)
+
+
+def padded_array(rows: Sequence[Sequence[float] | NDArray[Any]], filler: float, least_width: int = 0) -> NDArray[Any]:
+    """As `padded`, in NumPy. The array has the filler's type."""
+    array = np.full((len(rows), max(least_width, *map(len, rows))), filler)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flagprompt.utils import limits
 
+Cells = Mapping[str, Any]  # a row's, by column
 Line = tuple[int, list[Any]]  # the number of the line or sheet row on which a row starts, and its cells
 
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u3040-\u30ff\u3400-\u9fff]*[^\W\d_]\S*")

@@ -18,7 +18,7 @@ from flagprompt.io.json_rows import flattened, read_json
 from flagprompt.io.text_files import TextFile
 from flagprompt.io.workbooks import read_workbook
 from flagprompt.options import FileOptions
-from flagprompt.utils.reporting import log
+from flagprompt.utils.reporting import as_flag, log
 
 STANDARD_INPUT = Path("-")
 _SUFFIXES = dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], "a workbook") | {".parquet": "Parquet"}
@@ -64,7 +64,7 @@ def options_for(paths: Sequence[Path], options: FileOptions, *others: Sequence[P
 
 def refuse_unused(options: FileOptions, format: str) -> None:
     for name in (name for name, users in _USERS.items() if getattr(options, name) is not None and format not in users):
-        raise FlagpromptError(f"{format} has no use for --{name.replace('_', '-')}")
+        raise FlagpromptError(f"{format} has no use for {as_flag(name)}")
 
 
 def _read(path: Path, name: str, expected: Expected, options: FileOptions) -> Table:

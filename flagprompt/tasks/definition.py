@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from flagprompt.errors import FlagpromptError, listing, located, unknown
 from flagprompt.io.cells import as_text
 from flagprompt.tasks.benchmarks.readers import READERS
-from flagprompt.tasks.examples import Example, Label, label_key, loose_key
+from flagprompt.tasks.examples import PLACEHOLDERS, Example, Label, label_key, loose_key
 from flagprompt.tasks.kinds import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind, OfAKind
 from flagprompt.tasks.label_sets import listed, split_labels
 from flagprompt.tasks.pattern import Field, check_field_name, parse_pattern
@@ -20,8 +20,6 @@ from flagprompt.tasks.pvp import PVP, check_types
 from flagprompt.tasks.scales import evident_scale, label_numbers
 from flagprompt.utils import limits
 
-# What test files hold where the label is withheld, and MNLI where its annotators disagreed.
-PLACEHOLDERS = {"", "-1", "-"}
 _USUAL_METRICS = {REGRESSION: ("pearson", "spearman"), MULTI_LABEL: ("micro_f1", "macro_f1", "accuracy")}
 
 

@@ -16,6 +16,8 @@ from flagprompt.utils import limits
 Label = str | bool | int | float
 
 
+# What test files hold where the label is withheld, and MNLI where its annotators disagreed.
+PLACEHOLDERS = {"", "-1", "-"}
 DECIMAL = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 

@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from flagprompt.cloze.records import padded_array
 from flagprompt.predictors.base import Array, Predictor, log_sigmoid
 from flagprompt.predictors.temperature import Temperature
 from flagprompt.tasks import Example
@@ -65,11 +66,9 @@ class _Decisions:
         """Score a sample of the rows. Targets are smoothed until at least this share of the rows counts as wrong."""
         task, sample = predictor.task, sample_rows(rows, _MOST_ROWS)
         outputs = [scored.scores for _, scored in predictor.raw_scores(sample)]
-        scores = np.full((len(sample), max(2, *map(len, outputs))), -np.inf)  # [rows, outcomes]
-        is_right = np.zeros(scores.shape, dtype=bool)
-        for index, (row, own) in enumerate(zip(sample, outputs, strict=True)):
-            scores[index, : len(own)] = own
-            is_right[index, : len(own)] = [label in row.right_labels for label in task.outcomes_of(row)]
+        truths = [[label in row.right_labels for label in task.outcomes_of(row)] for row in sample]
+        # Both are [rows, outcomes], with a column for a rival even if no row has one.
+        scores, is_right = padded_array(outputs, -np.inf, least_width=2), padded_array(truths, False, least_width=2)
         if task.is_multi_label:
             leads, hits = np.abs(scores).reshape(-1, 1), ((scores > 0) == is_right).ravel()
         else:

@@ -1,16 +1,14 @@
 """The fixed set of readers that derive a task's fields from a benchmark's own rows. Quirks end here."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flagprompt.errors import FlagpromptError, unknown
-from flagprompt.io.cells import as_text
+from flagprompt.io.cells import Cells, as_text
 from flagprompt.tasks.benchmarks.wsc import find_span, mention, other_mentions
 from flagprompt.tasks.examples import Choice, label_key
 from flagprompt.tasks.pattern import drop_punctuation, lower_first
-
-Cells = Mapping[str, Any]
 
 
 class Derived(NamedTuple):

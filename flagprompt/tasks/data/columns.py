@@ -1,15 +1,12 @@
 """Tells which columns hold the text and the label, by the rules in docs/files.md."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
 from flagprompt.errors import FlagpromptError, listing
-from flagprompt.io.cells import as_text, repeats, word_count
+from flagprompt.io.cells import Cells, as_text, repeats, word_count
 from flagprompt.tasks.examples import label_key
-
-Cells = Mapping[str, Any]
 
 ROWS_TO_JUDGE_BY = 1000
 _BODIES = frozenset(

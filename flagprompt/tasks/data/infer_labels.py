@@ -7,7 +7,7 @@ from typing import Any
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.io.cells import as_text
-from flagprompt.tasks.examples import DECIMAL, Label, label_key, loose_key
+from flagprompt.tasks.examples import DECIMAL, PLACEHOLDERS, Label, label_key, loose_key
 
 _MOST_FRACTIONS = 10
 _FEWEST_LETTERS, _RARE_ROWS, _RARE_SHARE = 6, 3, 0.05
@@ -24,8 +24,8 @@ def distinct_labels(cells: Iterable[Any], declared: Collection[Any] = (), exact:
         is_whole = isinstance(cell, int) or (isinstance(cell, float) and cell.is_integer())
         label = (cell if isinstance(cell, int) else int(cell)) if is_whole else " ".join(as_text(cell).split())
         spellings[label_key(cell) if label_key(cell) in kept_apart else key_of(cell)][label] += count
-    keys = spellings.keys() - {"", "-", "-1"}
-    # Among words, these two mark a missing label. In -1, 0, 1 and in +, 0, - they are classes.
+    keys = spellings.keys() - PLACEHOLDERS
+    # Among words, -1 and - mark a missing label. In -1, 0, 1 and in +, 0, - they are classes.
     if "-1" in spellings and keys and all(map(DECIMAL.fullmatch, keys)):
         keys.add("-1")
     if "-" in spellings and any(set(key) <= set("+-/±") for key in keys):

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from flagprompt.errors import FlagpromptError, listing, located
-from flagprompt.io.cells import Table, as_text
+from flagprompt.io.cells import Cells, Table, as_text
 from flagprompt.io.tables import name_of
 from flagprompt.options import FileOptions, TaskOptions
 from flagprompt.tasks.data import columns as roles
@@ -169,7 +169,7 @@ def with_columns(task: Task, texts: list[str], labels: list[str]) -> Task:
 
 
 def _find_texts(
-    columns: Sequence[str], rows: Sequence[roles.Cells], files: FileOptions, options: TaskOptions
+    columns: Sequence[str], rows: Sequence[Cells], files: FileOptions, options: TaskOptions
 ) -> tuple[list[str], bool]:
     """The columns with the text, and whether they are a pair."""
     if not rows:
