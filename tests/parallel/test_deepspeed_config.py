@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flagprompt import FlagpromptError, ScoringOptions, TrainingOptions, fit
-from flagprompt.parallel.config import Config
+from flagprompt.parallel.config import Config, with_buffer_sizes
 from flagprompt.training.schedule import Schedule
 from samples import reviews, sentiment
 
@@ -131,3 +131,10 @@ def test_a_recipe_has_the_configs_optimizer_and_scheduler():
         for each in configs
     ]
     assert [recipe == recipes[0] for recipe in recipes] == [True, False, False, True]
+
+
+def test_buffers_are_sized_by_the_model_unless_the_config_says():
+    sizes = with_buffer_sizes({"zero_optimization": {"reduce_bucket_size": 7}}, 124_697_433)["zero_optimization"]
+    assert sizes["reduce_bucket_size"] == 7
+    assert sizes["allgather_bucket_size"] == pytest.approx(124_697_433 / 20, rel=0.02)
+    assert sizes["allgather_bucket_size"] % 2 == 0

@@ -45,6 +45,7 @@ def test_sigterm_saves_and_stops_one_process(tiny, tmp_path):
     assert resumed["probabilities"] == unbroken["probabilities"]
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_launcher_saves_and_stops_its_ranks(train, tmp_path):
     words = [*deepspeed(2), "--module", "flagprompt", *train, "--model-parallel-size", 2, "--save-interval", 10**6]
     with started([*words, "--deepspeed-config", ROOT / "deepspeed.json"], tmp_path / "log", cwd=tmp_path) as job:
@@ -76,6 +77,7 @@ def scheduled(words, folders):
         ]
 
 
+@pytest.mark.slow
 def test_a_schedulers_tasks_are_one_job_and_stop_together(train, tmp_path):
     with scheduled(train, [tmp_path, tmp_path]) as (first, second):
         first.wait_for("step 10/")
@@ -85,6 +87,7 @@ def test_a_schedulers_tasks_are_one_job_and_stop_together(train, tmp_path):
     assert "step" not in second.output
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_not_shared_is_an_error_before_the_first_step(train, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     with scheduled(train, [tmp_path, tmp_path / "elsewhere"]) as jobs:
@@ -191,6 +194,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [0, 1])
 def test_only_a_rank_that_succeeds_waits_for_the_others_at_exit(tiny, write, tmp_path, status):
     """The failure is an error that the command turns into a status: the run folder is a file."""

@@ -1,4 +1,4 @@
-"""Real DeepSpeed on CPU ranks gives what one process gives. Many cases share each launch."""
+"""Real DeepSpeed on CPU ranks gives what one process gives, in depth. test_two_ranks.py has the quick cases."""
 
 import json
 import math
@@ -12,27 +12,23 @@ from rank_checks import SPLIT, assert_same, check_method, check_training, losses
 import rank_cases
 import tiny as tiny_models
 from flagprompt import PromptOptions, ScoringOptions, load_run, load_task, run_experiment, zero_shot
-from flagprompt.parallel.config import with_buffer_sizes
 from launching import ROOT, deepspeed, run_cases, torchrun
 from samples import OFFICIAL, as_csv, probabilities, reviews
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="DeepSpeed runs on Linux")]
 
 SHIPPED = str(ROOT / "deepspeed.json")
-PLANNED = "glm llama mistral qwen2 qwen3 gpt2 t5 flan bert roberta xlm-roberta albert distilbert modernbert".split()  # noqa: SIM905
-PLANNED += ["gemma3-vision", "phi3"]
+PLANNED = "mistral qwen2 qwen3 gpt2 flan roberta xlm-roberta albert distilbert modernbert gemma3-vision phi3".split()  # noqa: SIM905
 BY_TOKENS = {"objective": {"by_tokens": True}, "max_grad_norm": 0.05}
 
 # name: the model, what is learnt, and how it is spread over the ranks
 TWO_RANKS = {
-    **{f"zero-{stage}": ("roberta", {}, zero(stage) | {"micro_batch_size": 1}) for stage in range(4)},
     **{f"offload-{stage}": ("roberta", {}, zero(stage, "optimizer") | {"micro_batch_size": 1}) for stage in (1, 2)},
     "offload-3": ("roberta", {}, zero(3, "optimizer", "param") | {"micro_batch_size": 1}),
     **{
         f"zero-3-{name}": (name, {"task": "choice"}, zero(3) | {"checkpoint_activations": True})
         for name in ("glm", "gpt2", "t5", "albert")
     },
-    "zero-3-single": ("llama", {"task": "single", "dev": True}, zero(3)),
     **{f"zero-3-{task}": ("bert", {"task": task, "dev": True}, zero(3)) for task in ("hinge", "free")},
     "zero-3-head": ("bert", {"task": "head"}, zero(3)),
     **{f"objective-{stage}": ("bert", BY_TOKENS, zero(stage)) for stage in (0, 2, 3)},
@@ -282,13 +278,6 @@ def test_a_config_with_large_batches_of_its_own_still_trains(two, alone, launch_
 def test_the_ranks_follow_the_configs_scheduler(two):
     rates = [entry["lr"] for entry in two["scheduled"][0]["training"]["history"]]
     assert rates == pytest.approx([3e-4 * math.log(count) / math.log(2000) for count in (1, 1, 2, 3, 4)])
-
-
-def test_buffers_are_sized_by_the_model_unless_the_config_says():
-    sizes = with_buffer_sizes({"zero_optimization": {"reduce_bucket_size": 7}}, 124_697_433)["zero_optimization"]
-    assert sizes["reduce_bucket_size"] == 7
-    assert sizes["allgather_bucket_size"] == pytest.approx(124_697_433 / 20, rel=0.02)
-    assert sizes["allgather_bucket_size"] % 2 == 0
 
 
 def test_a_config_of_auto_values(two, alone):

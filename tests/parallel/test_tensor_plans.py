@@ -1,4 +1,4 @@
-"""Tensor parallelism in depth: each decoder's plan, and the vocabulary's split. test_ranks.py has the quicker cases."""
+"""Tensor parallelism in depth: each decoder's plan, and the vocabulary's split."""
 
 import math
 import shutil

@@ -16,7 +16,7 @@ import crashing
 from crashing import Job, command, leftovers, result, succeed
 from samples import as_csv, reviews
 
-KILLS = pytest.mark.parametrize("kills", [2, pytest.param(17, marks=pytest.mark.slow)])
+KILLS = 17
 
 
 @pytest.fixture
@@ -45,28 +45,28 @@ def kill_at_random(kills, text, words, folder):
     pytest.fail("too many jobs ended before they could be killed")
 
 
-@KILLS
+@pytest.mark.parametrize("kills", [2, pytest.param(KILLS, marks=pytest.mark.slow)])
 def test_a_killed_training_resumes_to_the_unbroken_result(training, tmp_path, kills):
     for out in kill_at_random(kills, "training ", [*training, "--resume"], tmp_path):
         assert result(out) == result(tmp_path / "unbroken")
 
 
-@KILLS
-def test_a_killed_save_leaves_one_whole_run(training, tmp_path, kills):
+@pytest.mark.slow
+def test_a_killed_save_leaves_one_whole_run(training, tmp_path):
     runs, generator = [tmp_path / "first", tmp_path / "second"], random.Random(0)
     for seed, run in enumerate(runs):
         succeed(*training, "--seed", seed, "--out", run)
     succeed(*training, "--out", tmp_path / "out")
     either = [result(run) for run in runs]
     assert either[0] != either[1]
-    for _ in range(kills):
+    for _ in range(KILLS):
         job = Job(crashing.save_in_turns, runs, tmp_path / "out").wait_for("saving")
         assert job.signal(signal.SIGKILL, generator.uniform(0, 0.2)).wait() == -signal.SIGKILL
         assert result(tmp_path / "out") in either
 
 
-@KILLS
-def test_a_killed_experiment_goes_on_to_the_unbroken_results(tiny, training, write, tmp_path, kills):
+@pytest.mark.slow
+def test_a_killed_experiment_goes_on_to_the_unbroken_results(tiny, training, write, tmp_path):
     write("test.csv", as_csv(reviews(36)[12:]))
     grid = f'models = ["{tiny("bert")}"]\nmethods = ["finetune"]\nseeds = [0, 1, 2]\n'
     grid += "options = { steps = 4, lr = 1e-2, save_interval = 1 }\n"
@@ -77,10 +77,11 @@ def test_a_killed_experiment_goes_on_to_the_unbroken_results(tiny, training, wri
         return [(cell | {"seconds": None}, result(out / "runs" / cell["key"])) for cell in cells]
 
     words = ["experiment", write("grid.toml", grid), "--keep-weights"]
-    for out in kill_at_random(kills, "cell 1 of 3", words, tmp_path):
+    for out in kill_at_random(KILLS, "cell 1 of 3", words, tmp_path):
         assert results(out) == results(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_a_checkpoint_and_stops(tiny, tmp_path):
     words = [*crashing.training(tiny("bert"), tmp_path, steps=80, save_interval=999), "--resume"]
     job = command(*words, "--out", tmp_path / "run").wait_for("step 2/").signal(signal.SIGINT)
@@ -91,6 +92,7 @@ def test_ctrl_c_saves_a_checkpoint_and_stops(tiny, tmp_path):
     assert result(tmp_path / "run") == result(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_predicting_leaves_no_file(tiny, training, write, tmp_path):
     rows, out = write("many.csv", as_csv(reviews() * 3000)), tmp_path / "out/predictions.csv"
     job = command("predict", "--task", tmp_path / "task.toml", "--model", tiny("bert"), "--data", rows, "--out", out)
@@ -101,6 +103,7 @@ def test_ctrl_c_while_predicting_leaves_no_file(tiny, training, write, tmp_path)
     assert list(out.parent.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_second_job_is_turned_away_until_the_first_is_killed(tiny, training, tmp_path):
     endless = [*crashing.training(tiny("bert"), tmp_path, steps=10**6), "--out", tmp_path / "run"]
     first = command(*endless).wait_for("step 2/")
@@ -115,6 +118,7 @@ def test_a_second_job_is_turned_away_until_the_first_is_killed(tiny, training, t
     succeed(*training, "--overwrite", "--out", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_leave_one_whole_run(training, tmp_path):
     jobs = [command(*training, "--seed", seed, "--out", tmp_path / "run") for seed in range(3)]
     statuses = [job.wait() for job in jobs]
@@ -123,6 +127,7 @@ def test_jobs_that_start_together_leave_one_whole_run(training, tmp_path):
     assert result(tmp_path / "run") == result(tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_a_cap_on_files_loses_nothing(tiny, tmp_path):
     crashing.check_full_disk(tiny("bert"), tmp_path, tmp_path, crashing.capping_files)
 

@@ -70,6 +70,7 @@ def test_a_frozen_model_is_stored_by_name_and_revision(tmp_path):
     assert probabilities(load_run(tmp_path), TEXTS[:2]) == pytest.approx(probabilities(predictor, TEXTS[:2]), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_flan_t5_reloads_as_it_was_trained(tmp_path, all_threads):
     """Its output matrix is untied and unscaled, which its config says only indirectly."""
     options = TrainingOptions(steps=1, precision="fp32", save_dir=tmp_path)
