@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flagprompt.cloze import Batch, CollateStrategy
+from flagprompt.cloze.records import padded_array
 from flagprompt.models import Model
 from flagprompt.options import TrainingOptions
 from flagprompt.predictors.base import Array, Predictor, log_sigmoid, log_softmax
@@ -163,7 +164,4 @@ def raw_scores(predictor: Predictor, rows: Sequence[Example]) -> Array:
 
 def _padded(rows: Sequence[Array]) -> Array:
     """Rows of scores as one array. In a choice task, their lengths may differ."""
-    scores = np.full((len(rows), max(map(len, rows))), _ABSENT)
-    for index, row in enumerate(rows):
-        scores[index, : len(row)] = np.maximum(row, _ABSENT)
-    return scores
+    return padded_array([np.maximum(row, _ABSENT) for row in rows], _ABSENT)

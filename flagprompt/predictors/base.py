@@ -111,9 +111,10 @@ class Predictor(Pushable, ABC):
         Yields:
             Each input, as an `Example`, with its prediction, in order.
         """
-        return self._predictions(self.raw_scores(inputs, eager))
+        return self.from_raw_scores(self.raw_scores(inputs, eager))
 
-    def _predictions(self, results: Iterable[tuple[Example, Scored]]) -> Iterator[tuple[Example, Prediction]]:
+    def from_raw_scores(self, results: Iterable[tuple[Example, Scored]]) -> Iterator[tuple[Example, Prediction]]:
+        """As `stream`, for rows that `raw_scores` has scored already."""
         rows = cut = 0
         unread: Counter[str] = Counter()
         for example, scored in results:
@@ -190,7 +191,7 @@ class Predictor(Pushable, ABC):
         """As `explain`, for any number of inputs, from any iterable. Each comes as soon as it is ready."""
         inputs = as_rows(self.task, inputs)
         require_whole(inputs)
-        predicted = self._predictions(self._scored(inputs, eager=True))
+        predicted = self.from_raw_scores(self._scored(inputs, eager=True))
         with progress("explaining", len(inputs) if isinstance(inputs, Sized) else 0) as advance:
             while chunk := list(islice(predicted, _EXPLAINED_AT_ONCE)):
                 rows = [(row, prediction) for row, prediction in chunk if prediction.label is not None]
