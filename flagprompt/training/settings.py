@@ -19,7 +19,7 @@ from flagprompt.training.objectives import Objective
 from flagprompt.training.schedule import Schedule
 from flagprompt.utils.identity import identity
 
-FORMAT = 2  # of settings, and of the checkpoints that hold them
+FORMAT = 3  # of settings, and of the checkpoints that hold them
 UNKNOWN = "unknown"  # the value of a setting that can't be compared, and so is never the same
 
 # The options that change the result and aren't in the Schedule. A resumed job may change the others, such as device.
@@ -46,7 +46,7 @@ def describe(
         "model_files": model.checksum,
         "frozen_parameters": digest(frozen) if frozen else None,
         "input": [strategy.name, "instruction" if strategy.tokenizer.form.instruction else "cloze"],
-        "input_format": FORMAT if strategy.departs_from_format_1 else None,
+        "input_format": 2 if strategy.departs_from_format_1 else None,
         "task": task_digest(strategy.task),
         "pvp": strategy.pvp,
         "max_length": strategy.max_length,
