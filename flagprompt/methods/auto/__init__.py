@@ -15,7 +15,7 @@ from flagprompt.methods.auto.candidates import (
 from flagprompt.methods.auto.estimate import estimate
 from flagprompt.methods.auto.learning import learn
 from flagprompt.methods.auto.rows import labelled_rows, takes_unlabeled, unlabeled_rows, within_budget
-from flagprompt.methods.auto.speeding import can_teach, cascaded, cheapest_encoder, student_alone
+from flagprompt.methods.auto.speeding import can_teach, cheapest_encoder, student_alone, with_first_stage
 from flagprompt.methods.job import Job
 from flagprompt.models import ClozeModel, Hardware, Model
 from flagprompt.predictors.base import Predictor
@@ -78,12 +78,13 @@ def _plan(job: Job, rows: Sequence[Example]) -> tuple[list[Candidate], Callable[
         )
 
     def make() -> Predictor:
-        teacher = learn(job, rows, unlabeled, candidates, teaches)
+        teacher = learn(job, rows, unlabeled, candidates, teaches=teaches)
         if encoder is None or (job.auto.fast and not teaches):
             return teacher.predictor
         if job.auto.fast:
-            return student_alone(job, teacher, encoder) or learn(job, rows, unlabeled, [encoder], False).predictor
-        return cascaded(job, teacher, encoder, teaches)
+            student = student_alone(job, teacher, encoder)
+            return student or learn(job, rows, unlabeled, [encoder], teaches=False).predictor
+        return with_first_stage(job, teacher, encoder, teaches)
 
     return candidates, make
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from flagprompt.methods.auto.features import FeaturesByModel
+from flagprompt.methods.auto.features import FeaturesByModel, of_rows
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack
 from flagprompt.predictors.advice import LearningCurve, Suspect
@@ -39,8 +39,7 @@ def labelling_advice(
         own_folds = Folds.stratified(task, own)
         if own_folds.validation.is_one_shot:
             return {}
-        parts = {each: {name: kept[each][name].of_rows(indices) for name in kept[each]} for each in kept}
-        found = _out_of_fold(task, own, own_folds, fit_stack(cross_fit(parts, own_folds), own_folds))
+        found = _out_of_fold(task, own, own_folds, fit_stack(cross_fit(of_rows(kept, indices), own_folds), own_folds))
         return {int(indices[index]): prediction for index, prediction in found.items()}
 
     splits = range(_SPLITS if len(rows) < _ROWS_FOR_ONE_SPLIT else 1)

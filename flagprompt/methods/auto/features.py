@@ -9,6 +9,7 @@ from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array
 from flagprompt.predictors.chunks import encoded_chunks
+from flagprompt.predictors.head import Features
 from flagprompt.predictors.notices import warn_of_cuts
 from flagprompt.predictors.stacked import extract_features
 from flagprompt.predictors.windows import Windowed, encode_windows, window_limit
@@ -58,3 +59,13 @@ def name_embeddings(job: Job, candidate: Candidate) -> Array | None:
 
 def concatenated(chunks: Sequence[dict[str, Windowed]]) -> dict[str, Windowed]:
     return {name: Windowed.joined([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def of_rows(features: FeaturesByModel, rows: Array) -> FeaturesByModel:
+    """The features of only these rows, whose indices ascend."""
+    return {each: {name: feature.of_rows(rows) for name, feature in own.items()} for each, own in features.items()}
+
+
+def for_head(features: FeaturesByModel) -> Features:
+    """The features under the names by which a head on these models, in this order, reads them."""
+    return {f"{index}.{name}": own[name] for index, own in enumerate(features.values()) for name in own}

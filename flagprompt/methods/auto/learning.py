@@ -1,6 +1,6 @@
 """auto with labelled rows: extract features, cross-fit the base learners, stack them, and build the head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -11,7 +11,7 @@ from flagprompt.methods.auto.advice import labelling_advice
 from flagprompt.methods.auto.base_learners import BaseLearner, fit_learners
 from flagprompt.methods.auto.candidates import Candidate
 from flagprompt.methods.auto.estimate import cross_validate
-from flagprompt.methods.auto.features import FeaturesByModel, concatenated, extract, name_embeddings
+from flagprompt.methods.auto.features import FeaturesByModel, concatenated, extract, name_embeddings, of_rows
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.routing import rows_of_main_head, stacked_predictor
 from flagprompt.methods.auto.rows import within_budget
@@ -43,88 +43,110 @@ _SHARE_FOR_ENCODERS, _SHARE_FOR_A_CLOZE = 0.5, 0.15
 _MOST_PSEUDO_LABELS = 2_000_000  # rows times labels
 
 
+class StackFitter:
+    """Holds each model's features of the labelled rows and its base learners, and makes stacks and runs of them."""
+
+    def __init__(self, job: Job, rows: Sequence[Example]) -> None:
+        self.job, self.rows, self.folds = job, rows, Folds.stratified(job.task, rows)
+        self.features: FeaturesByModel = {}
+        self.by_model: dict[Candidate, list[BaseLearner]] = {}
+        self._names_of = cache(partial(name_embeddings, job))
+        self._for_shares: FeaturesByModel = {}  # of the unlabeled rows to whose label shares a stack's prior is moved
+
+    def cross_fit(self, features: FeaturesByModel, folds: Folds) -> dict[Candidate, list[BaseLearner]]:
+        calibrate = self.job.prompt.calibrate is not False
+        return {each: fit_learners(features[each], folds, self._names_of(each), calibrate) for each in features}
+
+    def try_models(self, candidates: Sequence[Candidate]) -> None:
+        """Fit the learners of those models that are worth running on all the rows."""
+        job, rows = self.job, self.rows
+        pilot = rows if len(rows) < 2 * _PILOT_ROWS else rows[:_PILOT_ROWS]
+        folds = Folds.stratified(job.task, pilot)
+        self._add([each for each in candidates if each.is_cloze or each.is_required], pilot, folds)
+        if not self.by_model or has_room_to_gain(self.by_model, folds):
+            self._add(candidates, pilot, folds)
+        if len(pilot) < len(rows):
+            rest = extract(job, select_stack(self.by_model, folds).candidates, rows[len(pilot) :])
+            self.features = {each: concatenated([self.features[each], rest[each]]) for each in rest}
+            self.by_model = self.cross_fit(self.features, self.folds)
+
+    def use_unlabeled(self, stack: Stack, rows: Sequence[Example], features: FeaturesByModel) -> None:
+        """Self-train the stack's heads on these rows if that helps. Otherwise later stacks take their label shares."""
+        # What a model makes of a language that it can't read must not become a pseudo-label, or count in the shares.
+        usable, folds = rows_of_main_head(stack.candidates, rows), self.folds
+        if not len(usable) or not self.job.task.is_single_label:
+            return
+        read = of_rows(features, usable)
+        is_affordable = len(self.rows) <= 2 * len(usable) <= 2 * _MOST_PSEUDO_LABELS / len(folds.counts)
+        if is_affordable and not self.job.task.is_pair:
+            heads = self_trained(stack, self.by_model, self.features, read, folds, self._names_of)
+            if is_better(fit_stack(heads, folds), stack, folds, len(usable)):
+                self.by_model |= heads  # their pseudo-labels had the shares
+                return
+            log.info("self-training on the unlabeled rows did not help in cross-validation, so it is left out")
+        self._for_shares = read
+
+    def stack_on(self, chosen: Sequence[Candidate]) -> Stack:
+        """A stack of just these models. Any that hasn't read the rows does so now."""
+        self._add(chosen, self.rows, self.folds)
+        stack = fit_stack({each: self.by_model[each] for each in chosen}, self.folds)
+        stack = with_order(stack, self.job.task.label_values, self.folds)
+        has_shares = self._for_shares.keys() >= set(chosen)
+        return with_real_shares(stack, self.by_model, self._for_shares) if has_shares else stack
+
+    def predictor(self, stack: Stack) -> StackedPredictor:
+        return stacked_predictor(self.job, stack.candidates, partial(self._head_on, stack))
+
+    def _head_on(self, whole: Stack, chosen: Sequence[Candidate]) -> Head:
+        stack = whole if chosen == whole.candidates else self.stack_on(chosen)
+        return _build_head(stack, whole.candidates, self.by_model, self.features, self.folds)
+
+    def _add(self, candidates: Sequence[Candidate], rows: Sequence[Example], folds: Folds) -> None:
+        more = extract(self.job, [each for each in candidates if each not in self.features], rows)
+        self.features |= more
+        self.by_model |= self.cross_fit(more, folds)
+
+
 @dataclass(frozen=True)
-class Teacher:
+class FittedStack:
     """A fitted run, with what a faster first stage can be made from."""
 
     predictor: StackedPredictor
     stack: Stack
-    rows: Sequence[Example]
-    folds: Folds
-    features: FeaturesByModel
+    fitter: StackFitter
     unlabeled: Sequence[Example]  # those that its models have read
     unlabeled_features: FeaturesByModel
-    alone: Callable[[Candidate], tuple[StackedPredictor, Stack]]  # fits a run on one model
 
 
 def learn(
-    job: Job, rows: Sequence[Example], unlabeled: Sequence[Example], candidates: list[Candidate], teaches: bool
-) -> Teacher:
+    job: Job, rows: Sequence[Example], unlabeled: Sequence[Example], candidates: list[Candidate], *, teaches: bool
+) -> FittedStack:
     """`rows` are those of `labelled_rows`, in its order. If it `teaches`, it reads the unlabeled rows for a student."""
-    names_of = cache(partial(name_embeddings, job))
+    task, fitter = job.task, StackFitter(job, rows)
+    fitter.try_models(candidates)
+    stack = select_stack(fitter.by_model, fitter.folds)
+    advice = labelling_advice(task, rows, fitter.folds, stack, fitter.features, fitter.cross_fit)
+    estimate = cross_validate(task, rows, fitter.by_model, fitter.folds)
+    stack = with_order(stack, task.label_values, fitter.folds)
 
-    def cross_fit(features: FeaturesByModel, folds: Folds) -> dict[Candidate, list[BaseLearner]]:
-        calibrate = job.prompt.calibrate is not False
-        return {each: fit_learners(features[each], folds, names_of(each), calibrate) for each in features}
-
-    folds = Folds.stratified(job.task, rows)
-    pilot = rows if len(rows) < 2 * _PILOT_ROWS else rows[:_PILOT_ROWS]
-    pilot_folds = Folds.stratified(job.task, pilot)
-    features = extract(job, [each for each in candidates if each.is_cloze or each.is_required], pilot)
-    by_model = cross_fit(features, pilot_folds)
-    if not by_model or has_room_to_gain(by_model, pilot_folds):
-        more = extract(job, [each for each in candidates if each not in features], pilot)
-        features, by_model = features | more, by_model | cross_fit(more, pilot_folds)
-    if len(pilot) < len(rows):
-        rest = extract(job, select_stack(by_model, pilot_folds).candidates, rows[len(pilot) :])
-        features = {each: concatenated([features[each], rest[each]]) for each in rest}
-        by_model = cross_fit(features, folds)
-    stack = select_stack(by_model, folds)
-    advice = labelling_advice(job.task, rows, folds, stack, features, cross_fit)
-
-    estimate, stack = cross_validate(job.task, rows, by_model, folds), with_order(stack, job.task.label_values, folds)
     if not teaches:
         share = _SHARE_FOR_A_CLOZE if stack.candidates[0].is_cloze else _SHARE_FOR_ENCODERS
-        unlabeled = within_budget(unlabeled, share) if job.task.is_single_label else []
-    seen = extract(job, stack.candidates, unlabeled) if unlabeled else {}
-    # What a model makes of a language that it can't read must not become a pseudo-label, or count in the shares.
-    usable = rows_of_main_head(stack.candidates, unlabeled)
-    read = {each: {name: feature.of_rows(usable) for name, feature in seen[each].items()} for each in seen}
-    needs_shares = len(usable) > 0 and job.task.is_single_label
-    is_affordable = len(rows) <= 2 * len(usable) <= 2 * _MOST_PSEUDO_LABELS / len(folds.counts)
-    if needs_shares and is_affordable and not job.task.is_pair:
-        heads = self_trained(stack, by_model, features, read, folds, names_of)
-        if is_better(fit_stack(heads, folds), stack, folds, len(usable)):
-            by_model, needs_shares = by_model | heads, False  # their pseudo-labels had the shares
-        else:
-            log.info("self-training on the unlabeled rows did not help in cross-validation, so it is left out")
+        unlabeled = within_budget(unlabeled, share) if task.is_single_label else []
+    unlabeled_features = extract(job, stack.candidates, unlabeled) if unlabeled else {}
+    if unlabeled:
+        fitter.use_unlabeled(stack, unlabeled, unlabeled_features)
+        stack = fitter.stack_on(stack.candidates)
 
-    def stack_on(chosen: Sequence[Candidate]) -> Stack:
-        own = with_order(fit_stack({each: by_model[each] for each in chosen}, folds), job.task.label_values, folds)
-        return with_real_shares(own, by_model, read) if needs_shares and read.keys() >= set(chosen) else own
-
-    def head_on(chosen: Sequence[Candidate]) -> Head:
-        own = stack if chosen == stack.candidates else stack_on(chosen)
-        return _build_head(own, stack.candidates, by_model, features, folds)
-
-    def alone(candidate: Candidate) -> tuple[StackedPredictor, Stack]:
-        if candidate not in features:
-            features.update(more := extract(job, [candidate], rows))
-            by_model.update(cross_fit(more, folds))
-        own = stack_on([candidate])
-        return stacked_predictor(job, [candidate], lambda kept: _build_head(own, kept, by_model, features, folds)), own
-
-    stack = stack_on(stack.candidates) if seen else stack
-    predictor = stacked_predictor(job, stack.candidates, head_on)
-    record_origins(predictor.head, rows, [features[each] for each in stack.candidates])
+    predictor = fitter.predictor(stack)
+    record_origins(predictor.head, rows, [fitter.features[each] for each in stack.candidates])
     kept = {each.model_name for each in stack.candidates}
     predictor.training = {
-        "chose": _summary(stack, by_model),
+        "chose": _summary(stack, fitter.by_model),
         "left_out": sorted({each.model_name for each in candidates} - kept),
         "estimate": estimate,
         **advice,
     }
-    return Teacher(predictor, stack, rows, folds, features, unlabeled, seen, alone)
+    return FittedStack(predictor, stack, fitter, unlabeled, unlabeled_features)
 
 
 def _build_head(

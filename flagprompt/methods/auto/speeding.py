@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flagprompt.methods.auto.candidates import Candidate
-from flagprompt.methods.auto.features import reads_in_windows
-from flagprompt.methods.auto.learning import Teacher
+from flagprompt.methods.auto.cost import cost, cost_of_a_token
+from flagprompt.methods.auto.features import for_head, reads_in_windows
+from flagprompt.methods.auto.learning import FittedStack
 from flagprompt.methods.auto.rows import within_budget
-from flagprompt.methods.auto.student import EncoderStudent, TeacherScores, keep_neighbours, teach
-from flagprompt.methods.auto.threshold import Gate, cost, cost_of_a_token, regrets, set_gate
+from flagprompt.methods.auto.student import EncoderStudent, ScoredRows, keep_neighbours, train_student
+from flagprompt.methods.auto.threshold import Threshold, pick_threshold, regrets
 from flagprompt.methods.job import Job
 from flagprompt.predictors.base import Array, Predictor
 from flagprompt.predictors.cascade import LEAST_FIT, Cascade, must_pass_on
@@ -27,11 +28,11 @@ _ROWS_TO_TELL_LENGTH = 200
 _LEAST_SPEEDUP = 1.25
 
 
-class _Option(NamedTuple):
-    """A possible first stage."""
+class _CheckedStage(NamedTuple):
+    """A possible first stage, with how it did on held-out rows."""
 
     stage: StackedPredictor
-    gate: Gate
+    threshold: Threshold
     speedup: float
     taught_on: int  # rows; 0 for an early exit
     checked_on: int
@@ -51,7 +52,7 @@ def can_teach(job: Job, encoder: Candidate, rows: Sequence[Example], unlabeled: 
     if encoder.extractor[0].model.is_saved_in_nf4:  # it has no weights that could be trained
         return False
     given, fewest = [*unlabeled, *rows][:_MOST_TO_TEACH], _fewest_to_teach(job)
-    if len(given) >= fewest and _suffice(job, encoder, given, len(given)):
+    if len(given) >= fewest and _has_enough_short_rows(job, encoder, given, len(given)):
         return True
     if unlabeled:
         needed, found = counted(fewest, "row"), f"{len(given):,}"
@@ -59,47 +60,48 @@ def can_teach(job: Job, encoder: Candidate, rows: Sequence[Example], unlabeled: 
     return False
 
 
-def student_alone(job: Job, teacher: Teacher, encoder: Candidate) -> StackedPredictor | None:
+def student_alone(job: Job, teacher: FittedStack, encoder: Candidate) -> StackedPredictor | None:
     """What --fast gives where there are rows to teach on."""
-    student, _ = _taught(job, teacher, encoder)
+    student, _ = _distil(job, teacher, encoder)
     if student is None:
         return None
     stage, held_out = student.predictor, student.held_out
-    keep_neighbours(job, student, teacher.rows)
+    keep_neighbours(job, student, teacher.fitter.rows)
     loss = regrets(job.task, stage.head.scores(student.features), held_out.scores).mean()
     speedup = _cost(job, teacher.predictor, held_out.rows) / _cost(job, stage, held_out.rows)
-    option = _Option(stage, Gate(0, 0, float(loss)), speedup, student.taught_on, len(held_out.rows))
-    return _recorded(stage, teacher, encoder, option)
+    first = _CheckedStage(stage, Threshold(0, 0, float(loss)), speedup, student.taught_on, len(held_out.rows))
+    return _with_record(stage, teacher, encoder, first)
 
 
-def cascaded(job: Job, teacher: Teacher, encoder: Candidate, teaches: bool) -> Predictor:
+def with_first_stage(job: Job, teacher: FittedStack, encoder: Candidate, teaches: bool) -> Predictor:
     """The fastest cascade that ends in the teacher, or the teacher itself if none is much faster."""
-    second = teacher.predictor
-    share = cost(encoder.extractor, teacher.rows, reads_in_windows(job)) / _cost(job, second, teacher.rows)
+    second, rows = teacher.predictor, teacher.fitter.rows
+    share = cost(encoder.extractor, rows, reads_in_windows(job)) / _cost(job, second, rows)
     best = _early_exit(job, teacher, encoder, share) if job.settings.distil else None
     to_beat = best.speedup if best else 1
     may_pay = 1 / (share + LEAST_FIT) >= _LEAST_SPEEDUP * to_beat
     if may_pay and teaches:
-        student = _student(job, teacher, encoder, share)
+        student = _student_stage(job, teacher, encoder, share)
         if student and student.speedup >= max(_LEAST_SPEEDUP, to_beat):
             best = student
         elif student:
-            log.info("the student is left out, since it would pass on %.0f%% of the rows", 100 * student.gate.passed_on)
-    elif may_pay and _could_teach_on_more(job, encoder, teacher.rows):
+            passed_on = 100 * student.threshold.passed_on
+            log.info("the student is left out, since it would pass on %.0f%% of the rows", passed_on)
+    elif may_pay and _could_teach_on_more(job, encoder, rows):
         second.training = {**(second.training or {}), "could_have_student": True}
     if best is None:
         return second
     cascade = Cascade(
-        task=job.task, options=second.options, first=best.stage, second=second, threshold=best.gate.threshold
+        task=job.task, options=second.options, first=best.stage, second=second, threshold=best.threshold.value
     )
-    return _recorded(cascade, teacher, encoder, best)
+    return _with_record(cascade, teacher, encoder, best)
 
 
 def _fewest_to_teach(job: Job) -> int:
     return max(_FEWEST_TO_TEACH, _FEWEST_A_LABEL * len(job.task.labels))
 
 
-def _suffice(job: Job, encoder: Candidate, sample: Sequence[Example], count: int) -> bool:
+def _has_enough_short_rows(job: Job, encoder: Candidate, sample: Sequence[Example], count: int) -> bool:
     """Whether a student could be taught on `count` rows like these."""
     whole = _is_read_whole(job, encoder, sample).sum()
     return bool(2 * whole > len(sample) and whole * count >= _fewest_to_teach(job) * len(sample))
@@ -108,63 +110,66 @@ def _suffice(job: Job, encoder: Candidate, sample: Sequence[Example], count: int
 def _could_teach_on_more(job: Job, encoder: Candidate, rows: Sequence[Example]) -> bool:
     """Whether a student could be taught, given any number of unlabeled rows like these labelled ones."""
     count = min(len(rows) + len(within_budget(cycle(rows))), _MOST_TO_TEACH)
-    return _suffice(job, encoder, rows[:_ROWS_TO_TELL_LENGTH], count)
+    return _has_enough_short_rows(job, encoder, rows[:_ROWS_TO_TELL_LENGTH], count)
 
 
-def _early_exit(job: Job, teacher: Teacher, encoder: Candidate, share: float) -> _Option | None:
+def _early_exit(job: Job, teacher: FittedStack, encoder: Candidate, share: float) -> _CheckedStage | None:
     """A head on the frozen encoder, if it pays. `share` is the encoder's time over the teacher's."""
-    validation = teacher.folds.validation
+    validation = teacher.fitter.folds.validation
     if 1 / share < _LEAST_SPEEDUP or validation.is_one_shot or validation.testable.sum() < _FEWEST_FOR_AN_EXIT:
         return None
-    is_long = ~_is_read_whole(job, encoder, [teacher.rows[index] for index in validation.rows[validation.testable]])
+    tested = [teacher.fitter.rows[index] for index in validation.rows[validation.testable]]
+    is_long = ~_is_read_whole(job, encoder, tested)
     rest = 1 - share * (encoder in teacher.stack.candidates)  # the second stage is handed the encoder's features
     if 1 / (share + is_long.mean() * rest) < _LEAST_SPEEDUP:
         return None
-    stage, stack = teacher.alone(encoder)
+    stack = teacher.fitter.stack_on([encoder])
     own, teachers = (each.held_out()[validation.testable] for each in (stack, teacher.stack))
-    gate = set_gate(job.task, own, teachers, is_long)
-    speedup = 1 / (share + gate.passed_on * rest)
-    return _Option(stage, gate, speedup, 0, len(is_long)) if speedup >= _LEAST_SPEEDUP else None
+    threshold = pick_threshold(job.task, own, teachers, is_long)
+    speedup = 1 / (share + threshold.passed_on * rest)
+    if speedup < _LEAST_SPEEDUP:
+        return None
+    return _CheckedStage(teacher.fitter.predictor(stack), threshold, speedup, taught_on=0, checked_on=len(is_long))
 
 
-def _student(job: Job, teacher: Teacher, encoder: Candidate, share: float) -> _Option | None:
-    student, long = _taught(job, teacher, encoder)
+def _student_stage(job: Job, teacher: FittedStack, encoder: Candidate, share: float) -> _CheckedStage | None:
+    student, too_long = _distil(job, teacher, encoder)
     if student is None:
         return None
     stage, held_out = student.predictor, student.held_out
     results = stage.head.scored(student.features, held_out.rows, np.zeros(len(held_out.rows), dtype=bool))
     scores = np.stack([each.scores for each in results])
-    gate = set_gate(job.task, scores, held_out.scores, must_pass_on(results, np.ones(len(results))))
-    gate = gate._replace(passed_on=long + (1 - long) * gate.passed_on)
-    return _Option(stage, gate, 1 / (share + gate.passed_on), student.taught_on, len(scores))
+    threshold = pick_threshold(job.task, scores, held_out.scores, must_pass_on(results, np.ones(len(results))))
+    threshold = threshold._replace(passed_on=too_long + (1 - too_long) * threshold.passed_on)
+    return _CheckedStage(stage, threshold, 1 / (share + threshold.passed_on), student.taught_on, len(scores))
 
 
-def _taught(job: Job, teacher: Teacher, encoder: Candidate) -> tuple[EncoderStudent | None, float]:
+def _distil(job: Job, teacher: FittedStack, encoder: Candidate) -> tuple[EncoderStudent | None, float]:
     """The student, and the share of the rows that are too long for it.
 
     There is none if the teacher has answers for too few texts, as where most are in a language that it can't read.
     """
-    validation, head = teacher.folds.validation, teacher.predictor.head
+    validation, head = teacher.fitter.folds.validation, teacher.predictor.head
     labelled = np.flatnonzero(validation.testable)[: _MOST_TO_TEACH - len(teacher.unlabeled)]
-    rows = [teacher.rows[index] for index in validation.rows[labelled]]
+    rows = [teacher.fitter.rows[index] for index in validation.rows[labelled]]
     scores, fits = list(teacher.stack.held_out()[labelled]), [1.0] * len(rows)
     is_readable = [True] * len(rows)
     if teacher.unlabeled:
-        by_model = enumerate(teacher.unlabeled_features[each] for each in teacher.stack.candidates)
-        features = {f"{index}.{name}": found[name] for index, found in by_model for name in found}
+        features = for_head(teacher.unlabeled_features)
         for answer in head.scored(features, teacher.unlabeled, np.zeros(len(teacher.unlabeled), dtype=bool)):
             scores.append(answer.scores)
             fits.append(1 if answer.fit is None else answer.fit)
             is_readable.append(answer.unread_language is None)
         rows += teacher.unlabeled
     is_whole = _is_read_whole(job, encoder, rows)
-    used, long = np.flatnonzero(is_whole & np.array(is_readable, dtype=bool)), 1 - is_whole.sum() / max(len(rows), 1)
+    used = np.flatnonzero(is_whole & np.array(is_readable, dtype=bool))
+    too_long = float(1 - is_whole.sum() / max(len(rows), 1))
     if (texts := len({rows[index].folded_digest() for index in used})) < _FEWEST_TO_TEACH / 2:
         log.info("no student is taught, since the models could label only %s for it", counted(texts, "text"))
-        return None, long
+        return None, too_long
     log.info("teaching a student on %s; --no-distil skips this", counted(len(used), "row"))
-    answers = TeacherScores(rows, np.stack(scores), np.array(fits)).of(used)
-    return teach(job, encoder, answers, detects_ood=bool(len(head.held_out_ood_scores))), float(long)
+    answers = ScoredRows(rows, np.stack(scores), np.array(fits)).of(used)
+    return train_student(job, encoder, answers, detects_ood=bool(len(head.held_out_ood_scores))), too_long
 
 
 def _is_read_whole(job: Job, encoder: Candidate, rows: Sequence[Example]) -> Array:
@@ -177,18 +182,18 @@ def _cost(job: Job, predictor: StackedPredictor, rows: Sequence[Example]) -> flo
     return sum(cost(extractor, rows, reads_in_windows(job)) for extractor in predictor.extractors)
 
 
-def _recorded[P: Predictor](predictor: P, teacher: Teacher, encoder: Candidate, option: _Option) -> P:
+def _with_record[P: Predictor](predictor: P, teacher: FittedStack, encoder: Candidate, first: _CheckedStage) -> P:
     """With the teacher's record of its training, whose estimate is lowered by what the first stage loses."""
-    record, loss = (teacher.predictor.training or {}).copy(), option.gate.loss
+    record, loss = (teacher.predictor.training or {}).copy(), first.threshold.loss
     if estimate := record.get("estimate"):
         value, low, high = (max(estimate[key] - loss, 0) for key in ("value", "low", "high"))
         record["estimate"] = {**estimate, "value": value, "low": low, "high": high}
     record["first_stage"] = FirstStage(
         model=encoder.model_name,
-        taught_on=option.taught_on,
-        checked_on=option.checked_on,
-        passed_on=option.gate.passed_on if isinstance(predictor, Cascade) else None,
-        speedup=float(option.speedup),
+        taught_on=first.taught_on,
+        checked_on=first.checked_on,
+        passed_on=first.threshold.passed_on if isinstance(predictor, Cascade) else None,
+        speedup=float(first.speedup),
         loss=loss,
     )
     predictor.training = record

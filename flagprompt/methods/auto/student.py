@@ -40,15 +40,15 @@ _SOFTENING = 0.3  # the factor on the teacher's scores for a row that fits no la
 
 
 @dataclass(frozen=True)
-class TeacherScores:
+class ScoredRows:
     """Rows with the teacher's answers. Those for a labelled row are out of fold."""
 
     rows: Sequence[Example]
     scores: Array  # [rows, labels]
     fits: Array  # [rows]: the p-values of being in distribution, or 1 if the teacher has none
 
-    def of(self, indices: Array) -> TeacherScores:
-        return TeacherScores([self.rows[index] for index in indices], self.scores[indices], self.fits[indices])
+    def of(self, indices: Array) -> ScoredRows:
+        return ScoredRows([self.rows[index] for index in indices], self.scores[indices], self.fits[indices])
 
     @property
     def fits_none(self) -> Array:
@@ -59,14 +59,14 @@ class EncoderStudent(NamedTuple):
     predictor: StackedPredictor
     encoder: Candidate  # fine-tuned
     taught_on: int  # rows
-    held_out: TeacherScores  # rows that it has not seen
+    held_out: ScoredRows  # rows that it has not seen
     features: Features  # its own, of those rows
 
 
-class _ThroughLinearHead(Distillation):
+class _EncoderDistillation(Distillation):
     """Distillation into an encoder, whose label scores are a linear function of its embedding."""
 
-    only_shapes_loss = True  # the Trainer needn't keep the head, since `teach` takes it from here
+    only_shapes_loss = True  # the Trainer needn't keep the head, since `train_student` takes it from here
 
     def __init__(self, mean: Array, weights: Array, bias: Array) -> None:
         super().__init__(_TEMPERATURE)
@@ -78,7 +78,7 @@ class _ThroughLinearHead(Distillation):
         return (model(batch).states - self.mean) @ self.weights + self.bias
 
 
-def teach(job: Job, encoder: Candidate, answers: TeacherScores, detects_ood: bool) -> EncoderStudent:
+def train_student(job: Job, encoder: Candidate, answers: ScoredRows, detects_ood: bool) -> EncoderStudent:
     """Fine-tune a copy of the encoder on most of the teacher's answers, and calibrate it on the rest.
 
     The head is fitted on the frozen embeddings first, since a random one would distort the encoder before it had learnt
@@ -92,7 +92,7 @@ def teach(job: Job, encoder: Candidate, answers: TeacherScores, detects_ood: boo
     embeddings = _embedded(job, encoder, taught.rows).values
     targets, mean = _targets(job.task, taught), embeddings.mean(axis=0)
     probe = RidgeCV(_PENALTIES).fit(embeddings - mean, targets, [row.weight for row in taught.rows])
-    objective = _ThroughLinearHead(mean, probe.coef_.T, probe.intercept_)
+    objective = _EncoderDistillation(mean, probe.coef_.T, probe.intercept_)
     student = _fine_tuned(job, encoder, with_soft_labels(job.task, taught.rows, targets, _TEMPERATURE), objective)
 
     mean, weights, bias = (each.detach().cpu().numpy() for each in objective.parameters())
@@ -119,7 +119,7 @@ def _embedded(job: Job, encoder: Candidate, rows: Sequence[Example]) -> Windowed
     return extract(job, [encoder], rows)[encoder]["embedding"]
 
 
-def _targets(task: Task, answers: TeacherScores) -> Array:
+def _targets(task: Task, answers: ScoredRows) -> Array:
     """[rows, labels]: the scores to learn. A labelled row's own label counts as much as the teacher's answer.
 
     A row that fits no label is taught with little confidence, so that the student passes on those that are like it.
@@ -149,22 +149,25 @@ def _fine_tuned(job: Job, encoder: Candidate, rows: Sequence[Example], objective
         log_interval=len(rows),  # the progress bar says enough
     )
     model.materialize(Hardware.choose(options), trainable=True)
-    _prepare(model.network)
+    _freeze_lower_layers(model.network)
+    _turn_off_dropout(model.network)
     # On a CPU in bf16, the fused attention's backward pass is many times slower than the plain one.
     with sdpa_kernel(SDPBackend.MATH) if model.hardware.device.type == "cpu" else nullcontext():
         Trainer(options, objective=objective).train(model, rows, collate_fn=frozen.strategy)
     return replace(encoder, extractor=[replace(frozen, model=model)])
 
 
-def _prepare(network: Any) -> None:
-    """Leave only the upper layers to train, and take out what is slow on a CPU and of no use here."""
-    layers = layers_of(network)
-    if layers:
+def _freeze_lower_layers(network: Any) -> None:
+    if layers := layers_of(network):
         network.requires_grad_(False)
         for layer in layers[int(len(layers) * _FROZEN_SHARE) :]:
             layer.requires_grad_(True)
+
+
+def _turn_off_dropout(network: nn.Module) -> None:
+    """It is slow on a CPU, and soft labels regularize enough."""
     for module in network.modules():
-        if isinstance(module, nn.Dropout):  # soft labels regularize enough
+        if isinstance(module, nn.Dropout):
             module.p = 0
 
 

@@ -1,24 +1,20 @@
-"""Sets a cascade's threshold on rows that its first stage has not seen, and says how much faster that makes a run."""
+"""Sets a cascade's threshold on rows that its first stage has not seen."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from flagprompt.predictors.base import Array, Scorer
+from flagprompt.predictors.base import Array
 from flagprompt.predictors.cascade import margins, probabilities
-from flagprompt.predictors.stacked import FeatureExtractor
-from flagprompt.predictors.windows import encode_windows
-from flagprompt.tasks import Example, Task
+from flagprompt.tasks import Task
 
 _TOLERANCE = 0.005  # the accuracy, or micro-F1, that a cascade may give up
 # Fewer rows can't show a loss that small. The first stage must then be 93% sure by its own calibration as well.
 _ROWS_TO_TRUST, _CAUTIOUS_MARGIN = 100, 0.86
-_ROWS_TO_COUNT_TOKENS = 200
 
 
-class Gate(NamedTuple):
-    threshold: float
+class Threshold(NamedTuple):
+    value: float
     passed_on: float  # the share of the rows
     loss: float  # the accuracy that the other rows are expected to lose by it
 
@@ -35,7 +31,7 @@ def regrets(task: Task, own: Array, teacher: Array) -> Array:
     return shares.max(axis=1) - shares[np.arange(len(shares)), own.argmax(axis=1)]
 
 
-def set_gate(task: Task, own: Array, teacher: Array, must_pass: Array) -> Gate:
+def pick_threshold(task: Task, own: Array, teacher: Array, must_pass: Array) -> Threshold:
     """The lowest threshold that keeps the loss within the tolerance. The scores are [held-out rows, labels]."""
     sureness, losses = margins(task, own), np.where(must_pass, 0, regrets(task, own, teacher)) / len(own)
     order = np.argsort(-sureness, kind="stable")
@@ -44,21 +40,4 @@ def set_gate(task: Task, own: Array, teacher: Array, must_pass: Array) -> Gate:
     kept = int(np.searchsorted(np.cumsum(losses[order]), _TOLERANCE, side="right"))
     threshold = max(edges[kept : kept + 2].mean(), _CAUTIOUS_MARGIN if len(own) < _ROWS_TO_TRUST else 0)
     is_passed = must_pass | (sureness < threshold)
-    return Gate(float(threshold), float(is_passed.mean()), float(losses[~is_passed].sum()))
-
-
-def cost(extractor: FeatureExtractor, rows: Sequence[Example], in_windows: bool) -> float:
-    """The time that a model takes for such a row, in arbitrary units.
-
-    It is reckoned from sizes and not timed, so that the same rows always give the same run.
-    """
-    batches = encode_windows(extractor, rows[:_ROWS_TO_COUNT_TOKENS], in_windows)
-    tokens = sum(len(record.before) + len(record.after) for batch in batches for record in batch.records)
-    return cost_of_a_token(extractor[0]) * max(tokens, 1) / len(batches[0].rows)
-
-
-def cost_of_a_token(scorer: Scorer) -> float:
-    """A layer's products grow with the square of its width, and all else that it does with the width."""
-    config = scorer.model.family.config.get_text_config()
-    layers, width = getattr(config, "num_hidden_layers", 12), getattr(config, "hidden_size", 768)
-    return layers * width * (width + 384)
+    return Threshold(float(threshold), float(is_passed.mean()), float(losses[~is_passed].sum()))

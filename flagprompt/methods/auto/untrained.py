@@ -9,7 +9,7 @@ import numpy as np
 from flagprompt.cloze.default_patterns import label_texts
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.methods.auto.candidates import ROWS_TO_TELL_LANGUAGE, Candidate, find_candidates
-from flagprompt.methods.auto.features import extract, name_embeddings
+from flagprompt.methods.auto.features import extract, for_head, name_embeddings
 from flagprompt.methods.auto.routing import stacked_predictor
 from flagprompt.methods.job import Job
 from flagprompt.models import Hardware
@@ -76,11 +76,9 @@ def from_labels(
     used = clozes + encoders
 
     names = {candidate: name_embeddings(job, candidate) for candidate in encoders}
-    features = {}
     # Content-free calibration is not the default, since it does the default models as much harm as good.
-    if prompt.calibrate or unlabeled:
-        by_model = extract(job, used, calibration_rows(task, unlabeled)).values()
-        features = {f"{index}.{name}": found[name] for index, found in enumerate(by_model) for name in found}
+    calibrates = prompt.calibrate or unlabeled
+    features = for_head(extract(job, used, calibration_rows(task, unlabeled))) if calibrates else {}
 
     def head_on(chosen: list[Candidate]) -> Head:
         terms, cloze_count = {}, sum(each.is_cloze for each in chosen)

@@ -22,7 +22,7 @@ from flagprompt import (
     load_run,
 )
 from flagprompt.methods.auto import candidates, speeding, student
-from flagprompt.methods.auto.threshold import regrets, set_gate
+from flagprompt.methods.auto.threshold import pick_threshold, regrets
 from flagprompt.methods.distillation import Distillation
 from flagprompt.predictors import cascade, single
 from flagprompt.predictors.cascade import Cascade
@@ -177,7 +177,9 @@ def test_an_early_exit_shares_its_encoder_with_the_second_stage(tiny, tmp_path, 
 
 
 def test_a_first_stage_that_knows_nothing_is_left_out(few, monkeypatch, caplog):
-    monkeypatch.setattr(speeding, "set_gate", lambda task, own, *others: set_gate(task, 1e-3 * own[::-1], *others))
+    monkeypatch.setattr(
+        speeding, "pick_threshold", lambda task, own, *others: pick_threshold(task, 1e-3 * own[::-1], *others)
+    )
     with caplog.at_level("INFO", "flagprompt"):
         run = fit(TASK, TRAIN, unlabeled=few)
     assert not isinstance(run, Cascade)
@@ -242,7 +244,7 @@ def test_in_distillation_a_row_of_weight_three_is_three_rows(tiny):
 
 
 def test_unlabeled_rows_that_all_fit_no_label_leave_the_student_without_a_detector(few, monkeypatch):
-    monkeypatch.setattr(student.TeacherScores, "fits_none", property(lambda self: np.ones(len(self.rows), dtype=bool)))
+    monkeypatch.setattr(student.ScoredRows, "fits_none", property(lambda self: np.ones(len(self.rows), dtype=bool)))
     assert fit(TASK, TRAIN, unlabeled=few, fast=True).predict(TEST[:1])[0].fit is None
 
 
@@ -286,17 +288,17 @@ def test_the_threshold_keeps_the_loss_small_on_new_rows():
         teacher = 3 * generator.normal(size=(rows, 2))
         return teacher + 1.5 * generator.normal(size=(rows, 2)), teacher
 
-    gates = [set_gate(TASK, *draw(200), np.zeros(200, dtype=bool)) for _ in range(30)]
+    picked = [pick_threshold(TASK, *draw(200), np.zeros(200, dtype=bool)) for _ in range(30)]
     own, teacher = draw(20_000)
     lost, sureness = regrets(TASK, own, teacher), cascade.margins(TASK, own)
-    assert 0.003 < np.mean([(lost * (sureness >= gate.threshold)).mean() for gate in gates]) < 0.009 < lost.mean() / 5
-    shares = [(sureness < gate.threshold).mean() - gate.passed_on for gate in gates]
+    assert 0.003 < np.mean([(lost * (sureness >= each.value)).mean() for each in picked]) < 0.009 < lost.mean() / 5
+    shares = [(sureness < each.value).mean() - each.passed_on for each in picked]
     assert np.mean(shares) == pytest.approx(0, abs=0.02)
 
 
 def test_few_rows_that_all_agree_do_not_clear_an_unsure_row():
     scores = np.array([[1.0, 0.0], [0.0, 5.0]] * 8)
-    assert set_gate(TASK, scores, scores, np.zeros(16, dtype=bool)).passed_on == 0.5
+    assert pick_threshold(TASK, scores, scores, np.zeros(16, dtype=bool)).passed_on == 0.5
 
 
 def test_thorough_also_tries_the_larger_model():
