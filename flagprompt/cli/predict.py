@@ -15,6 +15,7 @@ from flagprompt.cli.requests import Request
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.io.writing import TABLE_SUFFIXES, write_separated
 from flagprompt.options import DoubtOptions, FileOptions, ScoringOptions
+from flagprompt.predictors.training_record import TrainingRecord
 from flagprompt.tasks.benchmarks.submissions import SUFFIXES, Benchmark, submission_lines
 from flagprompt.tasks.data.predictions import (
     PredictedRow,
@@ -27,6 +28,8 @@ from flagprompt.tasks.data.predictions import (
 from flagprompt.tasks.data.reading import FileRows
 from flagprompt.utils.launch import is_main_rank
 from flagprompt.utils.reporting import counted, log
+
+_ROWS_TO_HINT = 10_000  # teaching takes about as long as the full stage does for half as many
 
 OutFile = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help=".csv, .tsv, .xlsx or .jsonl. Default: standard output.")
@@ -72,10 +75,7 @@ def predict(
 
     output = request.output(out, overwrite)
     rows, predictor = request.open(read, with_labels=False, doubt=doubt)
-
-    from flagprompt.predictors.cascade import hint_at_a_student
-
-    hint_at_a_student(predictor, len(rows))
+    _hint_at_a_student(predictor.training or {}, len(rows))
     doubts: Counter[str | None] = Counter()
     results = _counting(predictor.stream(rows, eager=out is None), doubts)
     lines = submission_lines(submission, predictor.task, results) if submission else json_lines(results, doubt.abstain)
@@ -93,6 +93,16 @@ def predict(
                 write_predictions(partial, rows.table, rows.cell_names, results, doubt.abstain, labels)
         flagged = listing(f"{count:,} {flag!r}" for flag, count in doubts.items() if flag)
         log.info("wrote %s to %s%s", counted(len(rows), "prediction"), out, flagged and f"; flagged {flagged}")
+
+
+def _hint_at_a_student(training: TrainingRecord, rows: int) -> None:
+    """Before a long prediction, say how to get a student, if the run has none and might gain from one."""
+    if rows >= _ROWS_TO_HINT and training.get("could_have_student"):
+        log.info(
+            "a student would likely label these %s faster: train again with this file as --unlabeled%s",
+            counted(rows, "row"),
+            "" if training.get("settings", {}).get("distil", True) else ", and without --no-distil",
+        )
 
 
 def _counting(results: Iterable[PredictedRow], doubts: Counter[str | None]) -> Iterator[PredictedRow]:

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 
 from flagprompt.errors import listing
 from flagprompt.io.cells import as_text
-from flagprompt.predictors.explaining.explanation import Explanation, label_text as label_text
+from flagprompt.predictors.explaining.explanation import Explanation, label_text
 from flagprompt.tasks import Example, Task
 from flagprompt.utils.reporting import aligned, counted, printable
 
 if TYPE_CHECKING:
-    from flagprompt.predictors.advice import LearningCurve, Suspect
     from flagprompt.predictors.analysis import Analysis
     from flagprompt.predictors.evaluation import Evaluation
-    from flagprompt.predictors.training_record import TrainingRecord
+    from flagprompt.predictors.training_record import FirstStage, LearningCurve, Suspect, TrainingRecord
 
 _MOST_LABELS_IN_A_MATRIX = 20
 _COMMONEST_CONFUSIONS = 10
@@ -37,9 +36,7 @@ def print_training(training: TrainingRecord, rows: Sequence[Example] = ()) -> No
     if training.get("left_out"):
         print(f"left out for adding nothing: {listing(training['left_out'])}")
     if "first_stage" in training:
-        from flagprompt.predictors.cascade import first_stage_text
-
-        print(first_stage_text(training["first_stage"]))
+        print(_first_stage_text(training["first_stage"]))
     if estimate := training.get("estimate"):
         print(
             "estimated {metric}: {value:.2f} (95% interval {low:.2f} to {high:.2f}), "
@@ -53,6 +50,16 @@ def print_training(training: TrainingRecord, rows: Sequence[Example] = ()) -> No
         print(f"dev {name}: {value:.4f}")
     if suspects := training.get("mislabelled"):
         _print_suspects(suspects, rows)
+
+
+def _first_stage_text(stage: FirstStage) -> str:
+    name, checked = stage["model"], counted(stage["checked_on"], "held-out row")
+    who = f"a student, {name} taught on {counted(stage['taught_on'], 'row')}," if stage["taught_on"] else name
+    role = "alone" if stage["passed_on"] is None else f"first, and passes on about {stage['passed_on']:.0%} of the rows"
+    return (
+        f"{who} answers {role}: expect {stage['speedup']:.1f} times the speed of the chosen models, and "
+        f"{100 * stage['loss']:.1f} points less accuracy, going by {checked}"
+    )
 
 
 def _learning_curve_text(curve: LearningCurve | None) -> str:

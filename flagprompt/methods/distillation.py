@@ -5,6 +5,7 @@ The teacher may be anything, since only its label scores are needed.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.models import Model
 from flagprompt.options import TrainingOptions
-from flagprompt.predictors.base import Array, Predictor, log_sigmoid, log_softmax
+from flagprompt.predictors.base import Array, Predictor, log_softmax, probabilities
 from flagprompt.predictors.single import TorchScorer
 from flagprompt.tasks import Example, Task
 from flagprompt.training import Objective, Trainer
@@ -141,16 +142,12 @@ def fidelity(scores: Array, teacher: Array, temperature: float) -> float:
 
 
 def with_soft_labels(task: Task, rows: Sequence[Example], scores: Array, temperature: float) -> list[Example]:
-    """The rows, each labelled with the softmax of its `scores` ([rows, outcomes]) at the temperature."""
+    """The rows, each labelled with the probabilities of its `scores` ([rows, outcomes]) at the temperature."""
     result = []
-    if task.is_multi_label:
-        for row, shares in zip(rows, np.exp(log_sigmoid(scores / temperature)).tolist(), strict=True):
-            labels = tuple(label for label, share in zip(task.labels, shares, strict=True) if share > 0.5)
-            result.append(replace(row, label=labels, soft_label=tuple(shares)))
-        return result
-    for row, shares in zip(rows, np.exp(log_softmax(scores / temperature)), strict=True):
+    for row, shares in zip(rows, probabilities(task, scores / temperature), strict=True):
         outcomes = task.outcomes_of(row)
-        result.append(replace(row, label=outcomes[shares.argmax()], soft_label=tuple(shares[: len(outcomes)].tolist())))
+        label = tuple(compress(outcomes, shares > 0.5)) if task.is_multi_label else outcomes[shares.argmax()]
+        result.append(replace(row, label=label, soft_label=tuple(shares[: len(outcomes)].tolist())))
     return result
 
 

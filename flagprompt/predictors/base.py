@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from flagprompt.cloze import Batch, CollateStrategy
 from flagprompt.cloze.records import yes_scores
-from flagprompt.errors import FlagpromptError
 from flagprompt.options import DoubtOptions, ScoringOptions
 from flagprompt.predictors.chunks import encoded_chunks
 from flagprompt.predictors.evaluation import Evaluation as Evaluation, Results, mean_loss
 from flagprompt.predictors.explaining.explanation import Evidence, Explanation, Opinion, Word, runner_up
-from flagprompt.predictors.explaining.occlusion import Reading, important_words
+from flagprompt.predictors.explaining.occlusion import VersionScores, important_words
+from flagprompt.predictors.inputs import Input, as_example, as_rows
 from flagprompt.predictors.notices import length_limit, warn_of_cuts, warn_of_unread
 from flagprompt.predictors.sharing.upload import Pushable
 from flagprompt.predictors.temperature import Temperature
@@ -30,8 +30,6 @@ from flagprompt.utils.reporting import progress
 
 Array = NDArray[Any]
 Advance = Callable[[int], None]  # advances a progress bar by a number of rows
-# An example, a mapping of the task's fields, their texts in order, or the text of a task with one field.
-Input = Example | Mapping[str, str] | Sequence[str] | str
 
 _EXPLAINED_AT_ONCE = 16  # each row is scored in a few dozen versions
 
@@ -193,17 +191,7 @@ class Predictor(Pushable, ABC):
         predicted = self._predictions(self._scored(inputs, eager=True))
         with progress("explaining", len(inputs) if isinstance(inputs, Sized) else 0) as advance:
             while chunk := list(islice(predicted, _EXPLAINED_AT_ONCE)):
-                rows = [(row, prediction) for row, prediction in chunk if prediction.label is not None]
-                evidence = self.evidence(self._encodable(row for row, _ in rows)) if rows else []
-                reasons = zip(self._important_words(rows), evidence, strict=True)
-                for row, prediction in chunk:
-                    if prediction.label is None:
-                        yield Explanation(row, prediction)
-                    else:
-                        words, (opinions, neighbours) = next(reasons)
-                        yield Explanation(
-                            row, prediction, runner_up(prediction), (*words,), (*opinions,), (*neighbours,)
-                        )
+                yield from self._explained(chunk)
                 advance(len(chunk))
 
     def evidence(self, examples: Sequence[Example]) -> list[Evidence]:
@@ -231,9 +219,20 @@ class Predictor(Pushable, ABC):
         """For a stacked predictor, each feature extractor's indices in `parts`, and the head's tensors. Else None."""
         return None
 
+    def _explained(self, predicted: Sequence[tuple[Example, Prediction]]) -> Iterator[Explanation]:
+        rows = [(row, prediction) for row, prediction in predicted if prediction.label is not None]
+        evidence = self.evidence(self._encodable(row for row, _ in rows)) if rows else []
+        reasons = zip(self._important_words(rows), evidence, strict=True)
+        for row, prediction in predicted:
+            if prediction.label is None:
+                yield Explanation(row, prediction)
+            else:
+                words, (opinions, neighbours) = next(reasons)
+                yield Explanation(row, prediction, runner_up(prediction), (*words,), (*opinions,), (*neighbours,))
+
     def _important_words(self, rows: Sequence[tuple[Example, Prediction]]) -> list[list[Word]]:
-        def read(versions: list[Example]) -> list[Reading]:
-            return [Reading(self._softened(each).scores, each.cut) for _, each in self._scored(versions)]
+        def read(versions: list[Example]) -> list[VersionScores]:
+            return [VersionScores(self._softened(each).scores, each.cut) for _, each in self._scored(versions)]
 
         return important_words(self.task, rows, read)
 
@@ -306,39 +305,18 @@ class Scorer(Predictor):
         return Opinion(self.model.source.name, pattern, prediction.label, prediction.confidence)
 
 
-def as_rows(task: Task, inputs: Iterable[Input], with_labels: bool = False) -> Iterable[Input]:
-    """Going through a data frame or a dictionary of columns would give the columns' names, so those are read first."""
-    if isinstance(inputs, str):
-        raise FlagpromptError("give a list of inputs, not one text")
-    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
-    return task.examples(inputs, with_labels) if is_table else inputs
-
-
-def as_example(task: Task, item: Input) -> Example:
-    """The input as an `Example` of the task."""
-    if isinstance(item, Example):
-        return item
-    texts = [item] if isinstance(item, str) else item
-    if isinstance(item, Mapping):
-        texts = [item.get(name) for name in task.fields]  # type: ignore[misc]
-    if isinstance(texts, Sequence) and [isinstance(text, str) for text in texts] == [True] * len(task.fields):
-        return Example(dict(zip(task.fields, texts, strict=True)))
-    raise FlagpromptError(f"each input needs text for the fields {', '.join(task.fields)}; got {item!r:.80}")
-
-
 def decide(task: Task, example: Example, scored: Scored) -> Prediction:
     """Turn a row's scores into its prediction.
 
     That is the likeliest label, each label above one half in a multi-label task, or in regression the expected value
     over the two ends of the range.
     """
-    is_multi = task.is_multi_label
-    probabilities = np.exp(log_sigmoid(scored.scores) if is_multi else log_softmax(scored.scores))
+    shares = probabilities(task, scored.scores)
     if task.range is not None:
-        return Prediction(float(probabilities @ task.range), {}, scored.cut)
+        return Prediction(float(shares @ task.range), {}, scored.cut)
     labels = task.outcomes_of(example)
-    by_label, best = dict(zip(labels, probabilities.tolist(), strict=True)), labels[probabilities.argmax()]
-    if not is_multi:
+    by_label, best = dict(zip(labels, shares.tolist(), strict=True)), labels[shares.argmax()]
+    if not task.is_multi_label:
         return Prediction(best, by_label, scored.cut, fit=scored.fit)
     chosen = tuple(label for label in labels if by_label[label] > 0.5 or (label == best and not task.allow_empty))
     return Prediction(chosen, by_label, scored.cut, fit=scored.fit)
@@ -350,6 +328,11 @@ def withholding(example: Example, prediction: Prediction, unread_language: str |
         return prediction
     doubt = NO_TEXT if example.is_blank else OTHER_LANGUAGE
     return replace(prediction, label=None, doubt=doubt, withheld=prediction.label)
+
+
+def probabilities(task: Task, scores: Array) -> Array:
+    """The softmax of [..., labels] scores, or in a multi-label task, each one's sigmoid."""
+    return np.exp(log_sigmoid(scores) if task.is_multi_label else log_softmax(scores))
 
 
 def log_softmax(scores: Array) -> Array:

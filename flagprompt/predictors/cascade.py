@@ -8,33 +8,20 @@ import numpy as np
 
 from flagprompt.cloze import Batch
 from flagprompt.options import ScoringOptions
-from flagprompt.predictors.base import (
-    Advance,
-    Array,
-    Input,
-    Predictor,
-    Scored,
-    Scorer,
-    as_example,
-    as_rows,
-    log_sigmoid,
-    log_softmax,
-)
+from flagprompt.predictors.base import Advance, Array, Predictor, Scored, Scorer, probabilities
 from flagprompt.predictors.chunks import encoded_chunks
 from flagprompt.predictors.explaining.explanation import Evidence, Word
 from flagprompt.predictors.explaining.heads import staged_evidence
 from flagprompt.predictors.head import Head
+from flagprompt.predictors.inputs import Input, as_example, as_rows
 from flagprompt.predictors.stacked import FeatureExtractor, StackedPredictor, part_indices
-from flagprompt.predictors.training_record import FirstStage
 from flagprompt.predictors.windows import WindowBatch
 from flagprompt.tasks import Example, Prediction, Task
 from flagprompt.utils.launch import alone_unless_asked, current_launch
-from flagprompt.utils.reporting import counted, log
 
 # A row that is less typical than this to the first stage may fit no label, which is for the second to judge.
 LEAST_FIT = 0.05
 _FIRST = "first:"  # opens the stored keys of the first stage's head
-_ROWS_TO_HINT = 10_000  # teaching takes about as long as the full stage does for half as many
 
 
 @dataclass(kw_only=True)
@@ -89,7 +76,7 @@ class Cascade(Predictor):
             advance(done)
 
         features = self.first.features(batches, options, count)
-        results = self.first.head.scored(features, rows, np.any([batch.cut for batch in batches], axis=0))
+        results = self.first.scored(batches, features)
         passed = self._agreed(np.flatnonzero(self._passes_on(results, batches[0].counts)), options)
         if len(passed):
             known = {
@@ -97,10 +84,8 @@ class Cascade(Predictor):
                 for name, feature in features.items()
                 if (index := self._in_second(self.first.extractors[int(name.partition(".")[0])])) is not None
             }
-            unsure = [rows[index] for index in passed]
-            own = self.second.encode(unsure)
-            found = self.second.features(own, options, count, known)
-            answers = self.second.head.scored(found, unsure, np.any([batch.cut for batch in own], axis=0))
+            own = self.second.encode([rows[index] for index in passed])
+            answers = self.second.scored(own, self.second.features(own, options, count, known))
             for index, answer in zip(passed, answers, strict=True):
                 results[index] = answer
         advance(len(rows) * len(self.parts) - passes)  # for those that were saved
@@ -149,11 +134,6 @@ class Cascade(Predictor):
         return self.second._length_limits()
 
 
-def probabilities(task: Task, scores: Array) -> Array:
-    """[rows, labels]"""
-    return np.exp(log_sigmoid(scores) if task.is_multi_label else log_softmax(scores))
-
-
 def margins(task: Task, scores: Array) -> Array:
     """[rows]: the gap between the two likeliest labels, or in a multi-label task, between the least sure yes and no."""
     shares = probabilities(task, scores)
@@ -195,25 +175,3 @@ def from_stored(
         second=StackedPredictor(task=task, options=options, extractors=extractors[: len(used)], head=head),
         threshold=threshold,
     )
-
-
-def first_stage_text(stage: FirstStage) -> str:
-    """What `train` says of it."""
-    name, checked = stage["model"], counted(stage["checked_on"], "held-out row")
-    who = f"a student, {name} taught on {counted(stage['taught_on'], 'row')}," if stage["taught_on"] else name
-    role = "alone" if stage["passed_on"] is None else f"first, and passes on about {stage['passed_on']:.0%} of the rows"
-    return (
-        f"{who} answers {role}: expect {stage['speedup']:.1f} times the speed of the chosen models, and "
-        f"{100 * stage['loss']:.1f} points less accuracy, going by {checked}"
-    )
-
-
-def hint_at_a_student(predictor: Predictor, rows: int) -> None:
-    """Before a long prediction, say how to get a student, if the run has none and might gain from one."""
-    training = predictor.training or {}
-    if rows >= _ROWS_TO_HINT and training.get("could_have_student"):
-        log.info(
-            "a student would likely label these %s faster: train again with this file as --unlabeled%s",
-            counted(rows, "row"),
-            "" if training.get("settings", {}).get("distil", True) else ", and without --no-distil",
-        )

@@ -39,7 +39,10 @@ class StackedPredictor(Predictor):
 
     def score(self, encoded: Sequence[Batch], options: ScoringOptions, advance: Advance) -> list[Scored]:
         batches = cast(Sequence[WindowBatch], encoded)
-        features = self.features(batches, options, advance)
+        return self.scored(batches, self.features(batches, options, advance))
+
+    def scored(self, batches: Sequence[WindowBatch], features: Features) -> list[Scored]:
+        """The head's scores for the batches' rows, from their `features`."""
         return self.head.scored(features, batches[0].rows, np.any([batch.cut for batch in batches], axis=0))
 
     def evidence(self, examples: Sequence[Example]) -> list[Evidence]:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from flagprompt.errors import FlagpromptError
-from flagprompt.predictors.base import Input, Predictor, as_example, as_rows
+from flagprompt.predictors.base import Predictor
+from flagprompt.predictors.inputs import Input, as_example, as_rows
 from flagprompt.tasks import Example, Prediction
 from flagprompt.tasks.examples import FITS_NONE, OTHER_LANGUAGE
 from flagprompt.tasks.sampling import sample_rows

@@ -2,8 +2,6 @@
 
 from typing import Any, TypedDict
 
-from flagprompt.predictors.advice import LearningCurve, Suspect
-
 
 class Estimate(TypedDict):
     """A cross-validated metric, with its 95% interval."""
@@ -32,6 +30,26 @@ class FirstStage(TypedDict):
     passed_on: float | None  # the share of the rows that go on to the other models; None if it answers alone
     speedup: float  # over those models alone, reckoned from their sizes
     loss: float  # the accuracy, or micro-F1, that it is expected to give up
+
+
+class Suspect(TypedDict):
+    """A training row that may be mislabelled, with what cross-validation predicted for it."""
+
+    place: str
+    label: Any
+    predicted: Any
+    probability: float | None
+
+
+class LearningCurve(TypedDict):
+    """How much `measure` improved from half of the labelled rows to all `rows`, with a 90% interval."""
+
+    rows: int
+    measure: str
+    gain: float
+    low: float
+    high: float
+    is_rising: bool | None  # None if the rows are too few to tell
 
 
 class Stage(TypedDict):

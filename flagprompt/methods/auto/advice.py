@@ -9,10 +9,9 @@ import numpy as np
 from flagprompt.methods.auto.features import FeaturesByModel, of_rows
 from flagprompt.methods.auto.folds import Folds
 from flagprompt.methods.auto.stacking import LearnersByModel, Stack, fit_stack
-from flagprompt.predictors.advice import LearningCurve, Suspect
 from flagprompt.predictors.base import Array, Scored, decide
 from flagprompt.predictors.explaining.heads import short_places
-from flagprompt.predictors.training_record import TrainingRecord
+from flagprompt.predictors.training_record import LearningCurve, Suspect, TrainingRecord
 from flagprompt.tasks import Example, Prediction, Task
 
 CrossFit = Callable[[FeaturesByModel, Folds], LearnersByModel]

@@ -21,8 +21,7 @@ from flagprompt.methods.job import Job
 from flagprompt.models import EncoderModel, Hardware, Model
 from flagprompt.models.activations import layers_of
 from flagprompt.options import DoubtOptions, TrainingOptions
-from flagprompt.predictors.base import Array, log_sigmoid, log_softmax
-from flagprompt.predictors.cascade import probabilities
+from flagprompt.predictors.base import Array, log_sigmoid, log_softmax, probabilities
 from flagprompt.predictors.explaining.heads import record_origins
 from flagprompt.predictors.head import FEWEST_OOD_ROWS, Features, Head, HeadTerm, centroid_distances, ood_features
 from flagprompt.predictors.stacked import StackedPredictor

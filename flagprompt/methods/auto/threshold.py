@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flagprompt.predictors.base import Array
-from flagprompt.predictors.cascade import margins, probabilities
+from flagprompt.predictors.base import Array, probabilities
+from flagprompt.predictors.cascade import margins
 from flagprompt.tasks import Task
 
 _TOLERANCE = 0.005  # the accuracy, or micro-F1, that a cascade may give up

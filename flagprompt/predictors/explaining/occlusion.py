@@ -24,17 +24,19 @@ _CLOSE_ENOUGH = 1.1  # the factor within which the length that a model reads is 
 _LEAST_EFFECT = 1e-4  # below this it is rounding
 
 
-class Reading(NamedTuple):
+class VersionScores(NamedTuple):
+    """What the predictor gives for a version of a row that lacks some of its words."""
+
     scores: NDArray[Any]  # [labels], after any temperature
     cut: bool
 
 
-# Yields the versions of a row that it needs scored, and is sent their readings. So many rows can share each batch.
-type Search[T] = Generator[list[Example], list[Reading], T]
+# Yields the versions of a row that it needs scored, and is sent their scores. So many rows can share each batch.
+type Search[T] = Generator[list[Example], list[VersionScores], T]
 
 
 def important_words(
-    task: Task, rows: Sequence[tuple[Example, Prediction]], read: Callable[[list[Example]], list[Reading]]
+    task: Task, rows: Sequence[tuple[Example, Prediction]], read: Callable[[list[Example]], list[VersionScores]]
 ) -> list[list[Word]]:
     """For each row, the words that were found to speak for its prediction, the strongest first."""
     searches = {index: _Occlusion(task, *row).search() for index, row in enumerate(rows)}
@@ -47,8 +49,8 @@ def important_words(
                 asked[index] = searches[index].send(answer)
             except StopIteration as finished:
                 found[index] = finished.value
-        readings = iter(read([*chain(*asked.values())]))
-        answers = {index: list(islice(readings, len(versions))) for index, versions in asked.items()}
+        outputs = iter(read([*chain(*asked.values())]))
+        answers = {index: list(islice(outputs, len(versions))) for index, versions in asked.items()}
     return [found[index] for index in searches]
 
 
@@ -78,8 +80,8 @@ class _Occlusion:
         fits, is_cut = 1, max(map(len, fields))
         while is_cut > max(fits + 1, fits * _CLOSE_ENOUGH):
             middle = max(math.isqrt(fits * is_cut), fits + 1)
-            [reading] = yield [self.words.keeping(chain(*(own[:middle] for own in fields)))]
-            fits, is_cut = (fits, middle) if reading.cut else (middle, is_cut)
+            [output] = yield [self.words.keeping(chain(*(own[:middle] for own in fields)))]
+            fits, is_cut = (fits, middle) if output.cut else (middle, is_cut)
         return [own[:fits] for own in fields]
 
     def _narrowed(self, kept: list[int], field: range) -> Search[list[int]]:
@@ -87,8 +89,8 @@ class _Occlusion:
         own, others = list(field), [number for number in kept if number not in field]
         while len(own) > _BEST * _PASSAGE_WORDS:
             passages = _split(own, min(math.ceil(len(own) / _PASSAGE_WORDS), _MOST_PASSAGES))
-            readings = yield [self.words.keeping([*others, *passage]) for passage in passages]
-            support = np.array([self._support(reading) for reading in readings])  # [passages, explained labels]
+            outputs = yield [self.words.keeping([*others, *passage]) for passage in passages]
+            support = np.array([self._support(output) for output in outputs])  # [passages, explained labels]
             # Several labels each get their best passage. In a regression, it is the one furthest from the usual.
             lead = support - (np.median(support) if self.task.is_regression else support.max(axis=0))
             best = np.argsort([-self._strength(each) for each in lead.max(axis=1)], kind="stable")[:_BEST]
@@ -99,11 +101,11 @@ class _Occlusion:
     def _deletions(self, kept: list[int]) -> Search[dict[int, NDArray[Any]]]:
         """The effect on each explained label, of every word that came to be deleted alone."""
         spans = _split(kept, len(kept) if len(kept) <= _SPANS + _BEST else _SPANS)
-        whole, *readings = yield [self._without(kept, span) for span in [(), *spans]]
+        whole, *outputs = yield [self._without(kept, span) for span in [(), *spans]]
         effects: dict[tuple[int, ...], NDArray[Any]] = {}
         while True:
             falls = {
-                span: self._support(whole) - self._support(each) for span, each in zip(spans, readings, strict=True)
+                span: self._support(whole) - self._support(each) for span, each in zip(spans, outputs, strict=True)
             }
             effects |= falls
             wide = sorted(
@@ -111,14 +113,14 @@ class _Occlusion:
             )
             if not (spans := [piece for span in wide[:_BEST] for piece in _split(span, _PIECES)]):
                 return {span[0]: effect for span, effect in effects.items() if len(span) == 1}
-            readings = yield [self._without(kept, span) for span in spans]
+            outputs = yield [self._without(kept, span) for span in spans]
 
     def _without(self, kept: list[int], span: Sequence[int]) -> Example:
         return self.words.keeping(set(kept).difference(span))
 
-    def _support(self, reading: Reading) -> NDArray[Any]:
+    def _support(self, output: VersionScores) -> NDArray[Any]:
         """[explained labels]: the log-odds, which unlike probabilities don't level off; or a regression's value."""
-        task, scores = self.task, reading.scores.astype(float)
+        task, scores = self.task, output.scores.astype(float)
         if task.range is not None:
             return np.array([np.exp(scores - np.logaddexp.reduce(scores)) @ task.range])
         outcomes = task.outcomes_of(self.example)

@@ -12,7 +12,7 @@ from flagprompt.predictors.explaining.explanation import Explanation, Word, labe
 _FAINTEST = 0.15  # of the row's strongest word; weaker ones are not marked
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """A stretch of a field's text."""
 
     text: str
@@ -26,15 +26,15 @@ def page(title: str, explanations: Iterable[Explanation], is_regression: bool = 
     environment.filters["as_text"] = as_text
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.generate(
-        title=title, explanations=explanations, is_regression=is_regression, pieces=_pieces, label_text=label_text
+        title=title, explanations=explanations, is_regression=is_regression, segments=_segments, label_text=label_text
     )
 
 
-def _pieces(explanation: Explanation, field: str) -> Iterator[Piece]:
+def _segments(explanation: Explanation, field: str) -> Iterator[Segment]:
     text, done = explanation.example.fields[field], 0
     for word in sorted(explanation.words, key=lambda word: word.start):
         if word.field == field and (strength := abs(word.effect / explanation.words[0].effect)) >= _FAINTEST:
-            yield Piece(text[done : word.start])
-            yield Piece(word.text, word, strength)
+            yield Segment(text[done : word.start])
+            yield Segment(word.text, word, strength)
             done = word.end
-    yield Piece(text[done:])
+    yield Segment(text[done:])

@@ -268,7 +268,7 @@ def test_a_long_prediction_says_how_to_get_a_student(cli, write, folder, tmp_pat
     )
     assert "no student is taught: it needs a sample of 500 rows, mostly short ones, and this one has 10" in lacking.err
     fit(TASK, TRAIN[:9], distil=False, save_dir=tmp_path / "skipped")
-    monkeypatch.setattr(cascade, "_ROWS_TO_HINT", 20)
+    monkeypatch.setattr("flagprompt.cli.predict._ROWS_TO_HINT", 20)
     long, short = write("long.csv", as_csv(TEST[:20])), write("short.csv", as_csv(TEST[:19]))
     cases = [(tmp_path / "run", long), (tmp_path / "run", short), (folder, long), (tmp_path / "skipped", long)]
     logs = [cli("predict", "--run", run, "--data", rows).err for run, rows in cases]
