@@ -15,6 +15,7 @@ from flagprompt.errors import FlagpromptError, unknown
 DEFAULT_MODEL = "FacebookAI/roberta-base"
 DEFAULT_GENERATOR = "google-t5/t5-base"  # of patterns
 SEPARATORS = {"tab": "\t", "comma": ",", "semicolon": ";", "bar": "|", "none": "\uffff"}  # no text has the last
+LAUNCHER_OPTIONS = frozenset({"model_parallel_size", "deepspeed_config", "rank_timeout"})
 
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 PeftName = Literal["lora", "ia3", "p-tuning"]
@@ -284,7 +285,7 @@ class ScoringOptions(Options):
     @property
     def asks_for_ranks(self) -> bool:
         """Whether it has an option that only a launched job can honour."""
-        return not self.changed().keys().isdisjoint({"model_parallel_size", "deepspeed_config", "rank_timeout"})
+        return not self.changed().keys().isdisjoint(LAUNCHER_OPTIONS)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from flagprompt.options import (
+    LAUNCHER_OPTIONS,
     AutoOptions,
     DoubtOptions,
     FileOptions,
@@ -13,8 +14,6 @@ from flagprompt.options import (
     TaskOptions,
     TrainingOptions,
 )
-
-LAUNCHER_OPTIONS = frozenset({"model_parallel_size", "deepspeed_config", "rank_timeout"})
 
 MAIN, DATA, OUTPUT = "Main options", "Rows and files", "Output"
 DRY_RUN = "Estimating the memory"

@@ -17,12 +17,12 @@ from flagprompt.cli.flags import (
     check_timeout,
     refuse,
 )
-from flagprompt.cli.headings import LAUNCHER_OPTIONS
 from flagprompt.cli.printing import label_counts
 from flagprompt.errors import FlagpromptError, located
 from flagprompt.io.tables import options_for
 from flagprompt.options import (
     DEFAULT_MODEL,
+    LAUNCHER_OPTIONS,
     AutoOptions,
     DoubtOptions,
     FileOptions,

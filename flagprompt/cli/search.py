@@ -7,11 +7,18 @@ import msgspec
 import typer
 
 from flagprompt.cli.flags import ModelName, Overwrite, TaskName, TrainFiles, Without, refuse
-from flagprompt.cli.headings import DATA, LAUNCHER_OPTIONS
+from flagprompt.cli.headings import DATA
 from flagprompt.cli.requests import read_training, read_unlabeled
 from flagprompt.errors import FlagpromptError
 from flagprompt.io.tables import options_for
-from flagprompt.options import DEFAULT_GENERATOR, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.options import (
+    DEFAULT_GENERATOR,
+    LAUNCHER_OPTIONS,
+    FileOptions,
+    PromptOptions,
+    ScoringOptions,
+    TaskOptions,
+)
 from flagprompt.utils.reporting import counted, log, printable
 from flagprompt.utils.storage import Output
 

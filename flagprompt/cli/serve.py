@@ -7,10 +7,9 @@ from typing import Annotated
 
 from flagprompt import serving
 from flagprompt.cli.flags import Run, Without, refuse
-from flagprompt.cli.headings import LAUNCHER_OPTIONS
 from flagprompt.cli.requests import check_doubt
 from flagprompt.errors import FlagpromptError
-from flagprompt.options import DoubtOptions, ScoringOptions
+from flagprompt.options import LAUNCHER_OPTIONS, DoubtOptions, ScoringOptions
 from flagprompt.serving.settings import ServerOptions, check_server
 from flagprompt.utils.launch import current_launch
 

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from flagprompt.cli.flags import DataFile, ModelName, TaskName, Without, refuse
-from flagprompt.cli.headings import LAUNCHER_OPTIONS
 from flagprompt.cli.printing import label_counts
 from flagprompt.cli.requests import check_descriptions, named_task
 from flagprompt.errors import FlagpromptError, listing
 from flagprompt.io.cells import as_text
-from flagprompt.options import DEFAULT_MODEL, FileOptions, PromptOptions, ScoringOptions, TaskOptions
+from flagprompt.options import DEFAULT_MODEL, LAUNCHER_OPTIONS, FileOptions, PromptOptions, ScoringOptions, TaskOptions
 from flagprompt.predictors.explaining.explanation import label_text
 from flagprompt.tasks import Dataset, Example, Task
 from flagprompt.tasks.data.infer_task import read_any

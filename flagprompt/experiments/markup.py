@@ -3,7 +3,7 @@
 import re
 from itertools import groupby
 
-from flagprompt.experiments.summary import Table
+from flagprompt.experiments.summary import TextTable
 from flagprompt.utils.reporting import printable
 
 # What could open markup or mathematics, or make an address a link. An underscore inside a word can't.
@@ -25,7 +25,7 @@ _LATEX = str.maketrans(
 _FIGURES = re.compile(r"(-?[\d.]+( / |$))+|-")
 
 
-def markdown_table(table: Table) -> str:
+def markdown_table(table: TextTable) -> str:
     rows = [table.header, ["---"] * len(table.header), *table.rows]
     return "".join("| " + " | ".join(map(markdown_text, row)) + " |\n" for row in rows)
 
@@ -34,7 +34,7 @@ def markdown_text(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", _one_line(text))
 
 
-def latex_table(table: Table) -> str:
+def latex_table(table: TextTable) -> str:
     """A `tabular` with booktabs' rules. Columns of figures are set to the right, and a rule parts the tasks."""
     sides = ("r" if all(map(_FIGURES.fullmatch, column)) else "l" for column in zip(*table.rows, strict=True))
     lines = [rf"\begin{{tabular}}{{{''.join(sides)}}}", r"\toprule", _latex_row(table.header)]

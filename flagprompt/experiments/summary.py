@@ -13,7 +13,7 @@ _ALWAYS_SHOWN = ("Task", "Model", "Method", "Shots", "Metric", "Mean", "Runs")
 _NONE = "-"
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """Rows of plain text under a header."""
 
     header: list[str]
@@ -33,7 +33,7 @@ def described(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
-def scores(results: Sequence[Result]) -> Table:
+def scores(results: Sequence[Result]) -> TextTable:
     """A row for each task, model, method and number of shots. Its figures are over the seeds and the patterns."""
     rows = []
     for group in grouped(results, *_NAMES).values():
@@ -58,7 +58,7 @@ def scores(results: Sequence[Result]) -> Table:
     return _table(rows)
 
 
-def stages(results: Sequence[Result]) -> Table:
+def stages(results: Sequence[Result]) -> TextTable:
     """For PET, a row for each teacher, for their ensemble and for the student. `Kept` counts the cells that kept it."""
     rows = []
     for group in grouped(_stage_results(results), *_NAMES, "name").values():
@@ -68,7 +68,7 @@ def stages(results: Sequence[Result]) -> Table:
     return _table(rows)
 
 
-def picks(results: Sequence[Result]) -> Table:
+def picks(results: Sequence[Result]) -> TextTable:
     """A row for each cell that picked among candidates."""
     return _table(
         [
@@ -134,8 +134,8 @@ def _joined(texts: Iterable[str]) -> str:
     return " / ".join(filter(None, texts)) or _NONE
 
 
-def _table(rows: Sequence[Mapping[str, str]]) -> Table:
+def _table(rows: Sequence[Mapping[str, str]]) -> TextTable:
     """The rows, less any column that has nothing in it."""
     columns = rows[0] if rows else []
     header = [name for name in columns if name in _ALWAYS_SHOWN or any(row[name] != _NONE for row in rows)]
-    return Table(header, [[row[name] for name in header] for row in rows])
+    return TextTable(header, [[row[name] for name in header] for row in rows])

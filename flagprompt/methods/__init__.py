@@ -8,9 +8,9 @@ from typing import Any, Unpack
 
 from flagprompt.errors import FlagpromptError, unknown
 from flagprompt.keywords import FitKeywords
-from flagprompt.methods.catalog import check_options, traits_of
+from flagprompt.methods.catalog import check_options, check_weights, traits_of
 from flagprompt.methods.job import Job
-from flagprompt.methods.weights import check_weighs, with_weights
+from flagprompt.methods.weights import with_weights
 from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.predictors.base import Predictor
 from flagprompt.tasks import Task, load_task
@@ -72,7 +72,19 @@ def fit(
         >>> predictor.training["kept_step"], predictor.predict(["The parcel never came."])[0].label in task.labels
         (2, True)
     """
-    job = new_job(task, train, model, dev, unlabeled, report_on, prompt, auto, settings, options, keywords)
+    job = new_job(
+        task,
+        train,
+        keywords,
+        model=model,
+        dev=dev,
+        unlabeled=unlabeled,
+        report_on=report_on,
+        prompt=prompt,
+        auto=auto,
+        settings=settings,
+        options=options,
+    )
     job, options = replace(job, train=with_weights(job.train, sample_weight)), job.options
     may_train = not isinstance(method, str) or traits_of(method).trains_weights
     taking_part = joining() if may_train and options.save_dir is not None else alone_unless_asked(options)
@@ -88,32 +100,38 @@ def fit(
 def new_job(
     task: Task | str | Path,
     train: Any,
+    keywords: FitKeywords,
+    *,
     model: str | Path | None,
     dev: Any,
     unlabeled: Any,
-    report_on: Any,
+    report_on: Any = (),
     prompt: PromptOptions | None,
     auto: AutoOptions | None,
     settings: MethodOptions | None,
     options: TrainingOptions | None,
-    keywords: FitKeywords,
 ) -> Job:
     """The job that these arguments of `fit` describe."""
     for name in keywords.keys() - FitKeywords.__annotations__.keys():
         raise unknown("option", name, sorted(FitKeywords.__annotations__))
-    task, options = load_task(task), TrainingOptions.given(options, keywords)
-    groups = (
-        PromptOptions.given(prompt, keywords),
-        AutoOptions.given(auto, keywords),
-        MethodOptions.given(settings, keywords),
+    task = load_task(task)
+    return Job(
+        task=task,
+        model=model,
+        options=TrainingOptions.given(options, keywords),
+        prompt=PromptOptions.given(prompt, keywords),
+        auto=AutoOptions.given(auto, keywords),
+        settings=MethodOptions.given(settings, keywords),
+        dev=None if dev is None else task.examples(dev),
+        unlabeled=task.examples(unlabeled, with_labels=False),
+        train=task.examples(train),
+        report_on=task.examples(report_on),
     )
-    dev, unlabeled = None if dev is None else task.examples(dev), task.examples(unlabeled, with_labels=False)
-    return Job(task, model, task.examples(train), dev, unlabeled, *groups, options, task.examples(report_on))
 
 
 def check_job(job: Job, method: str) -> None:
     check_options(method, job.task, job.changed_options())
-    check_weighs(method, job.train, job.task.is_choice)
+    check_weights(method, job.task, job.train)
     check_folder_options(job.options)
     check_data_options(job.options, job.task, job.dev is not None)
     if method == "auto" and current_launch() is not None:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from flagprompt.errors import FlagpromptError, listing, unknown
 from flagprompt.options import AutoOptions, PromptOptions, ScoringOptions, TrainingOptions
-from flagprompt.tasks import Task
+from flagprompt.tasks import Example, Task
 from flagprompt.tasks.kinds import CHOICE, MULTI_LABEL, REGRESSION, SINGLE_LABEL, Kind
 from flagprompt.utils.reporting import as_flag
 
@@ -19,6 +19,7 @@ class Traits(NamedTuple):
     kinds: tuple[Kind, ...] = (SINGLE_LABEL, MULTI_LABEL, REGRESSION, CHOICE)
     # What it does with unlabeled rows. "calibrates if told" means only with `calibrate=True`.
     unlabeled: Literal["calibrates if told", "calibrates", "may learn", "needs"] = "calibrates if told"
+    weighs_rows: bool = False  # whether it takes `sample_weight`
 
     @property
     def trains_weights(self) -> bool:
@@ -44,20 +45,30 @@ METHODS = {
         _FROZEN | _AUTO | _SPREAD | {"precision", "device", "batch_size", "quantization"},
         "together",
         unlabeled="may learn",
+        weighs_rows=True,
     ),
     "zero-shot": Traits(
         "zero_shot", _FROZEN | ScoringOptions.names() | {"demonstrations"}, "one", unlabeled="calibrates"
     ),
-    "finetune": Traits("finetune", _TRAINED | {"demonstrations"}, "one"),
+    "finetune": Traits("finetune", _TRAINED | {"demonstrations"}, "one", weighs_rows=True),
     "soft-verbalizer": Traits(
-        "soft_verbalizer", _TRAINED | {"demonstrations"}, "one", (SINGLE_LABEL, MULTI_LABEL, REGRESSION)
+        "soft_verbalizer",
+        _TRAINED | {"demonstrations"},
+        "one",
+        (SINGLE_LABEL, MULTI_LABEL, REGRESSION),
+        weighs_rows=True,
     ),
     "t-few": Traits("t_few", _TRAINED, "one", (SINGLE_LABEL, CHOICE)),
-    "supervised": Traits("supervised", _TRAINED - {"pattern", "input_form"}, "none"),
+    "supervised": Traits("supervised", _TRAINED - {"pattern", "input_form"}, "none", weighs_rows=True),
     "adapet": Traits("adapet", _TRAINED - {"balance"} | {"mask_ratio"}, "one", (SINGLE_LABEL, CHOICE)),
-    "pet": Traits("pet.pet", _PET, "together", (SINGLE_LABEL, REGRESSION, CHOICE), "needs"),
+    "pet": Traits("pet.pet", _PET, "together", (SINGLE_LABEL, REGRESSION, CHOICE), "needs", weighs_rows=True),
     "ipet": Traits(
-        "pet.ipet", _PET | {"generations", "growth", "teacher_share"}, "together", (SINGLE_LABEL, CHOICE), "needs"
+        "pet.ipet",
+        _PET | {"generations", "growth", "teacher_share"},
+        "together",
+        (SINGLE_LABEL, CHOICE),
+        "needs",
+        weighs_rows=True,
     ),
 }
 
@@ -79,3 +90,14 @@ def check_options(method: str, task: Task, given: Iterable[str]) -> None:
         raise FlagpromptError(
             f"the method {method} has no use for {flags}" + (f"; try --method {other}" if other else "")
         )
+
+
+def check_weights(method: str, task: Task, rows: Iterable[Example]) -> None:
+    """Raise if the rows' weights would be ignored."""
+    if all(row.weight == 1 for row in rows):
+        return
+    if not traits_of(method).weighs_rows:
+        others = listing(name for name, traits in METHODS.items() if traits.weighs_rows)
+        raise FlagpromptError(f"the method {method} has no use for sample_weight; try {others}")
+    if method == "auto" and task.is_choice:
+        raise FlagpromptError("auto learns nothing from a choice task's rows, so it has no use for sample_weight")

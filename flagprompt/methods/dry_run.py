@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
-from flagprompt.cloze import Batch, CollateStrategy, collate_strategy, head_strategy
+from flagprompt.cloze import Batch, CollateStrategy, collate_strategy
 from flagprompt.errors import FlagpromptError
 from flagprompt.keywords import FitKeywords
 from flagprompt.methods import check_job, new_job
@@ -15,8 +14,10 @@ from flagprompt.methods.catalog import traits_of
 from flagprompt.methods.job import Job
 from flagprompt.methods.masking import require_masked
 from flagprompt.methods.pet.losses import WithLanguageModelling
-from flagprompt.models import HeadModel, Model
-from flagprompt.options import DEFAULT_MODEL, AutoOptions, MethodOptions, PromptOptions, TrainingOptions
+from flagprompt.methods.pet.pet import unlabeled_rows
+from flagprompt.methods.supervised import new_head
+from flagprompt.models import Model
+from flagprompt.options import AutoOptions, MethodOptions, PromptOptions, TrainingOptions
 from flagprompt.parallel.config import Config
 from flagprompt.tasks import Example, Task
 from flagprompt.tasks.data.training_rows import training_rows
@@ -90,7 +91,18 @@ def estimate_memory(
         raise FlagpromptError(f"device_memory must be a number of gigabytes above 0, not {device_memory!r}")
     if ranks is None and (launch := current_launch()) is not None:
         ranks = launch.size
-    job = new_job(task, train, model, dev, unlabeled, (), prompt, auto, settings, options, keywords)
+    job = new_job(
+        task,
+        train,
+        keywords,
+        model=model,
+        dev=dev,
+        unlabeled=unlabeled,
+        prompt=prompt,
+        auto=auto,
+        settings=settings,
+        options=options,
+    )
     check_job(job, method)
     if ranks is None:
         ranks = job.options.model_parallel_size or Config.load(job.options.deepspeed_config).tensor_size
@@ -137,9 +149,7 @@ class _UpToTraining(Job):
 def _teachers_and_student(job: Job, method: str) -> list[Workload]:
     """PET's stages, with the pattern whose inputs are longest. Soft labels take no more memory than missing ones."""
     labelled = [row for row in job.train if row.label is not None]
-    unlabeled = [replace(row, label=None) for row in [*job.unlabeled, *(row for row in job.train if row.label is None)]]
-    if not unlabeled:
-        raise FlagpromptError(f"{method} learns from unlabeled rows; give --unlabeled, or use finetune or adapet")
+    unlabeled = unlabeled_rows(job, method)
     model, every = job.cloze_model(), [*labelled, *unlabeled]
     strategies = [collate_strategy(job.task, model.tokenizer, pvp, job.prompt.max_length) for pvp in job.pvps(model)]
     sample = sample_rows(every, _FITTED_ROWS)
@@ -150,10 +160,7 @@ def _teachers_and_student(job: Job, method: str) -> list[Workload]:
         objective = WithLanguageModelling(LabelLoss(), strategy.encode(unlabeled), alpha)
     # iPET's later teachers learn from unlabeled rows too.
     teacher = _training(job, model, strategy, labelled if method == "pet" else every, objective, unlabeled)
-    student: Model = job.cloze_model()
-    if job.settings.student == "head":
-        student = HeadModel.from_pretrained(job.model or DEFAULT_MODEL, job.task)
-        strategy = head_strategy(job.task, student.tokenizer, job.prompt.max_length)
+    student, strategy = new_head(job) if job.settings.student == "head" else (job.cloze_model(), strategy)
     return [teacher, _training(job, student, strategy, every, None, ())]
 
 

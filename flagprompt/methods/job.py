@@ -12,7 +12,14 @@ from flagprompt.cloze.default_patterns import with_written_pvps
 from flagprompt.cloze.demonstrations import DemonstrationPool
 from flagprompt.errors import FlagpromptError
 from flagprompt.models import ClozeModel, Model
-from flagprompt.options import DEFAULT_MODEL, AutoOptions, MethodOptions, PromptOptions, TrainingOptions
+from flagprompt.options import (
+    DEFAULT_MODEL,
+    LAUNCHER_OPTIONS,
+    AutoOptions,
+    MethodOptions,
+    PromptOptions,
+    TrainingOptions,
+)
 from flagprompt.parallel.config import Config
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
@@ -28,7 +35,7 @@ from flagprompt.utils.hub import pinned
 from flagprompt.utils.reporting import log
 
 # These options don't change the result, so a resumed job may change them.
-_NOT_IN_A_RECIPE = {"device", "device_map", "max_memory", "model_parallel_size", "deepspeed_config", "rank_timeout"}
+_NOT_IN_A_RECIPE = {"device", "device_map", "max_memory", *LAUNCHER_OPTIONS}
 _NOT_IN_A_RECIPE |= {"checkpoint_activations", "log_interval", "save_interval", "keep_checkpoints", "tensorboard"}
 _NOT_IN_A_RECIPE |= {"report_to", "save_dir", "resume", "overwrite"}
 

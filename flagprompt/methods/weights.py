@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flagprompt.errors import FlagpromptError, listing
+from flagprompt.errors import FlagpromptError
 from flagprompt.tasks import Dataset, Example
-
-_METHODS_THAT_WEIGH = ("auto", "finetune", "soft-verbalizer", "supervised", "pet", "ipet")
 
 
 def with_weights(rows: Sequence[Example], sample_weight: Any) -> Sequence[Example]:
@@ -42,14 +40,3 @@ def with_weights(rows: Sequence[Example], sample_weight: Any) -> Sequence[Exampl
         if weight > 0
     ]
     return Dataset(weighted, rows.source, rows.description, rows.skipped) if isinstance(rows, Dataset) else weighted
-
-
-def check_weighs(method: str, rows: Sequence[Example], is_choice: bool) -> None:
-    """Raise if the rows' weights would be ignored."""
-    if any(row.weight != 1 for row in rows):
-        if method not in _METHODS_THAT_WEIGH:
-            raise FlagpromptError(
-                f"the method {method} has no use for sample_weight; try {listing(_METHODS_THAT_WEIGH)}"
-            )
-        if method == "auto" and is_choice:
-            raise FlagpromptError("auto learns nothing from a choice task's rows, so it has no use for sample_weight")

@@ -9,14 +9,14 @@ from flagprompt.errors import FlagpromptError, listing, located
 from flagprompt.tasks import Example, Task
 from flagprompt.tasks.benchmarks.readers import READERS
 
-Input = str | dict[str, Any]
+JsonInput = str | dict[str, Any]
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
-    inputs: list[Input]
+    inputs: list[JsonInput]
 
 
-def decode_inputs(body: bytes) -> list[Input]:
+def decode_inputs(body: bytes) -> list[JsonInput]:
     """Raises `FlagpromptError` for JSON of the wrong shape, and a plain `ValueError` for what is not JSON."""
     try:
         return msgspec.json.decode(body, type=_Body).inputs
@@ -27,7 +27,7 @@ def decode_inputs(body: bytes) -> list[Input]:
         raise ValueError(f"the body is not valid JSON in UTF-8: {error!s:.200}") from None
 
 
-def as_examples(task: Task, inputs: list[Input]) -> list[Example]:
+def as_examples(task: Task, inputs: list[JsonInput]) -> list[Example]:
     """An example for each input, or several for a row of a benchmark that holds several questions."""
     examples = []
     for index, item in enumerate(inputs):
@@ -36,7 +36,7 @@ def as_examples(task: Task, inputs: list[Input]) -> list[Example]:
     return examples
 
 
-def _read(task: Task, item: Input) -> list[Example]:
+def _read(task: Task, item: JsonInput) -> list[Example]:
     if isinstance(item, str):
         if not _is_one_text(task):
             raise FlagpromptError(f"expected an object with {listing(_keys(task))}, not a text")

@@ -7,15 +7,16 @@ from typing import Any
 
 from msgspec import structs
 
-from flagprompt.cloze import CollateStrategy, collate_strategy, head_strategy
+from flagprompt.cloze import CollateStrategy, collate_strategy
 from flagprompt.errors import FlagpromptError
 from flagprompt.methods.distillation import LEAST_FIDELITY, Distillation, Student, distil, with_soft_labels
 from flagprompt.methods.job import Job
 from flagprompt.methods.masking import require_masked
 from flagprompt.methods.pet.stages import Report, log_stages, teacher_name
 from flagprompt.methods.pet.teachers import Teachers, TeacherScores, ensemble_of
-from flagprompt.models import HeadModel, Model
-from flagprompt.options import DEFAULT_MODEL, TrainingOptions
+from flagprompt.methods.supervised import new_head
+from flagprompt.models import Model
+from flagprompt.options import TrainingOptions
 from flagprompt.parallel.ranks import Ranks
 from flagprompt.predictors.base import Predictor
 from flagprompt.predictors.runs.load import load_run
@@ -45,9 +46,7 @@ def teach(
     job: Job, method: str, labelled: list[Example], train_teachers: Callable[[Teachers], list[TeacherScores]]
 ) -> Predictor:
     """Train the teachers, distil their ensemble into a student, and save that or the best teacher as the run."""
-    unlabeled = [replace(row, label=None) for row in [*(row for row in job.train if row.label is None), *job.unlabeled]]
-    if not unlabeled:
-        raise FlagpromptError(f"{method} learns from unlabeled rows; give --unlabeled, or use finetune or adapet")
+    unlabeled = unlabeled_rows(job, method)
     dev = [] if job.dev is None else labelled_rows(job.dev)
     report = Report(job.task, job.settings.temperature, dev, labelled_rows(job.report_on) if job.report_on else [])
     model = job.cloze_model()
@@ -73,13 +72,21 @@ def teach(
     return predictor
 
 
+def unlabeled_rows(job: Job, method: str) -> list[Example]:
+    """The training rows that have no label, and then the unlabeled ones. It is an error if there are none."""
+    unlabeled = [replace(row, label=None) for row in [*(row for row in job.train if row.label is None), *job.unlabeled]]
+    if not unlabeled:
+        raise FlagpromptError(f"{method} learns from unlabeled rows; give --unlabeled, or use finetune or adapet")
+    return unlabeled
+
+
 def _check(job: Job, model: Model, labelled: Sequence[Example], others: Sequence[Example]) -> None:
     """Find all that can fail, before any teacher is trained."""
     if job.settings.alpha:
         require_masked(model, "the language-model loss")
     _teachers_steps(job, labelled)
     strategies = [collate_strategy(job.task, model.tokenizer, pvp, job.prompt.max_length) for pvp in job.pvps(model)]
-    for strategy in strategies + ([_new_head(job)[1]] if job.settings.student == "head" else []):
+    for strategy in strategies + ([new_head(job)[1]] if job.settings.student == "head" else []):
         strategy.encode([*labelled, *others])
 
 
@@ -115,7 +122,7 @@ def _distil(teachers: Teachers, scores: Sequence[TeacherScores], best: int, earl
     release()  # the last teacher
     # The student must be trained on the scores that the teachers gave, not on those that the hinge loss reads.
     pvp = structs.replace(teachers.pvps[best], loss="cross-entropy", shared_masks=False)
-    model, strategy = _new_head(job) if job.settings.student == "head" else _new_cloze(job, pvp)
+    model, strategy = new_head(job) if job.settings.student == "head" else _new_cloze(job, pvp)
     log.info("distilling the ensemble into one student")
     return distil(
         model,
@@ -168,11 +175,6 @@ def _new_cloze(job: Job, pvp: PVP) -> tuple[Model, CollateStrategy]:
     return model, collate_strategy(job.task, model.tokenizer, pvp, job.prompt.max_length)
 
 
-def _new_head(job: Job) -> tuple[Model, CollateStrategy]:
-    model = HeadModel.from_pretrained(job.model or DEFAULT_MODEL, job.task)
-    return model, head_strategy(job.task, model.tokenizer, job.prompt.max_length)
-
-
 def _resume_student_of_format_1(
     teachers: Teachers, scores: Sequence[TeacherScores], earlier: EarlierStages
 ) -> Predictor:
@@ -180,7 +182,7 @@ def _resume_student_of_format_1(
     job, kind = teachers.job, teachers.job.settings.student
     model, strategy = _new_cloze(job, teachers.pvps[0])
     if kind == "head" or (kind == "auto" and model.family.has_classifier and not job.task.is_choice):
-        model, strategy = _new_head(job)
+        model, strategy = new_head(job)
     rows = with_soft_labels(job.task, teachers.unlabeled, ensemble_of(scores).scores, job.settings.temperature)
     trainer = Trainer(_student_options(job), objective=Distillation(job.settings.temperature))
     return trainer.train(model, rows, job.dev, collate_fn=strategy, earlier=earlier)
