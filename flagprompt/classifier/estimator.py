@@ -26,6 +26,7 @@ from flagprompt.options import (
 )
 from flagprompt.predictors.base import Array, Predictor
 from flagprompt.predictors.explaining.explanation import Explanation
+from flagprompt.predictors.inputs import checked_weights
 from flagprompt.predictors.sharing.upload import Pushable
 from flagprompt.tasks import Example, Prediction, Task, load_task, sample_shots
 from flagprompt.tasks.data.infer_task import task_for_labels
@@ -186,7 +187,7 @@ class ClozeClassifier(Pushable, ClassifierMixin, BaseEstimator, EstimatorParamet
             The share of the labelled rows that get exactly their labels.
         """
         check_is_fitted(self)
-        task, right, weights = self.predictor_.task, [], []
+        task, right = self.predictor_.task, {}
         cells, predictions = LabelledRows(X, y, self._options(FileOptions)).targets(task).cells, self.predictions(X)
         for index, (prediction, cell) in enumerate(zip(predictions, cells, strict=True)):
             try:
@@ -194,9 +195,11 @@ class ClozeClassifier(Pushable, ClassifierMixin, BaseEstimator, EstimatorParamet
             except FlagpromptError:
                 label = cell
             if label is not None:
-                right.append(prediction.forced == label)
-                weights.append(1 if sample_weight is None else np.asarray(sample_weight)[index])
-        return float(np.average(right, weights=weights))
+                right[index] = prediction.forced == label
+        weights = np.ones(len(cells)) if sample_weight is None else checked_weights(sample_weight, len(cells))
+        if not weights[list(right)].any():
+            raise FlagpromptError("no row has a label" + " and a sample_weight above zero" * bool(right))
+        return float(np.average(list(right.values()), weights=weights[list(right)]))
 
     def save(self, folder: str | Path, overwrite: bool = False) -> None:
         """Write a run folder, which the command line opens too.

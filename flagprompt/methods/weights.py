@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flagprompt.errors import FlagpromptError
+from flagprompt.predictors.inputs import checked_weights
 from flagprompt.tasks import Dataset, Example
 
 
@@ -17,18 +18,7 @@ def with_weights(rows: Sequence[Example], sample_weight: Any) -> Sequence[Exampl
     """
     if sample_weight is None and all(row.weight == 1 for row in rows):
         return rows
-    try:
-        weights = np.array([row.weight for row in rows] if sample_weight is None else sample_weight, dtype=float)
-    except TypeError, ValueError:
-        raise FlagpromptError(f"sample_weight must be a number for each row, not {sample_weight!r:.60}") from None
-    if weights.shape != (len(rows),):
-        raise FlagpromptError(
-            f"sample_weight needs a number for each of {len(rows):,} rows, and has shape {weights.shape}"
-        )
-    for index in np.flatnonzero(~np.isfinite(weights) | (weights < 0)):
-        raise FlagpromptError(
-            f"sample_weight must be finite and at least 0, and is {weights[index]:g} at index {index}"
-        )
+    weights = checked_weights([row.weight for row in rows] if sample_weight is None else sample_weight, len(rows))
     counted = weights[np.array([row.label is not None for row in rows], dtype=bool) & (weights > 0)]
     if not len(counted):
         raise FlagpromptError("no labelled row has a sample_weight above zero")

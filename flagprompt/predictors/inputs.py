@@ -1,6 +1,10 @@
-"""The forms in which a predictor takes its rows."""
+"""The forms in which a caller may give rows, and their weights."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from flagprompt.errors import FlagpromptError
 from flagprompt.tasks import Example, Task
@@ -27,3 +31,18 @@ def as_example(task: Task, item: Input) -> Example:
     if isinstance(texts, Sequence) and [isinstance(text, str) for text in texts] == [True] * len(task.fields):
         return Example(dict(zip(task.fields, texts, strict=True)))
     raise FlagpromptError(f"each input needs text for the fields {', '.join(task.fields)}; got {item!r:.80}")
+
+
+def checked_weights(sample_weight: Any, rows: int) -> NDArray[np.float64]:
+    """[rows]: finite numbers, none below 0."""
+    try:
+        weights = np.array(sample_weight, dtype=float)
+    except TypeError, ValueError:
+        raise FlagpromptError(f"sample_weight must be a number for each row, not {sample_weight!r:.60}") from None
+    if weights.shape != (rows,):
+        raise FlagpromptError(f"sample_weight needs a number for each of {rows:,} rows, and has shape {weights.shape}")
+    for index in np.flatnonzero(~np.isfinite(weights) | (weights < 0)):
+        raise FlagpromptError(
+            f"sample_weight must be finite and at least 0, and is {weights[index]:g} at index {index}"
+        )
+    return weights

@@ -147,6 +147,18 @@ def test_a_label_that_a_fold_lacks_is_a_miss():
     assert ClozeClassifier(fast=True).fit(X, Y).score([*NEW, "cat", "dog"], [*ANSWERS, "fish", None]) == 0.75
 
 
+def test_a_score_needs_a_label_and_a_weight_for_each_row():
+    classifier, answers = ClozeClassifier(fast=True).fit(X, Y), [*ANSWERS[:2], "fish"]
+    assert classifier.score(NEW, answers, [1, 2, 5]) == 3 / 8
+    for weights in ([1, 2], [1, 2, 5, 7]):
+        with pytest.raises(FlagpromptError, match="a number for each of 3 rows"):
+            classifier.score(NEW, answers, weights)
+    with pytest.raises(FlagpromptError, match="at least 0"):
+        classifier.score(NEW, answers, [1, 2, -1])
+    with pytest.raises(FlagpromptError, match="no row has a label"):
+        classifier.score(NEW, [None] * 3)
+
+
 def test_a_data_sets_class_names_describe_its_numbers():
     data = datasets.Dataset.from_dict({"text": [*X, "cat"], "label": [*CODES, -1]})
     classifier = ClozeClassifier(fast=True).fit(data.cast_column("label", datasets.ClassLabel(names=list(TOPICS))))
