@@ -17,6 +17,7 @@ from flagprompt.options import FileOptions
 from flagprompt.tasks import Example, Task, compute_metrics, load_task, sample_shots
 from flagprompt.tasks.data.hub_data import hub_split
 from flagprompt.tasks.examples import labelled_rows
+from flagprompt.tasks.metrics import commonest_label
 from flagprompt.tasks.sampling import sample_rows
 
 
@@ -35,7 +36,7 @@ class Splits:
         """The metrics of always giving the evaluation rows' commonest label."""
         if not self.task.labels:
             return {}
-        [(label, _)] = Counter(row.label for row in self.evaluation).most_common(1)
+        label = commonest_label(self.evaluation)
         return compute_metrics(self.task, [label] * len(self.evaluation), self.evaluation)
 
 

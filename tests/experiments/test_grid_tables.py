@@ -2,7 +2,9 @@
 
 import pytest
 
+from flagprompt import Example, load_task
 from flagprompt.experiments.reports import latex, markdown
+from flagprompt.experiments.splits import Splits
 from flagprompt.experiments.summary import scores
 
 
@@ -69,3 +71,10 @@ def test_latex_and_markdown_hold_the_same_table():
 )
 def test_names_in_latex_are_text(name, written):
     assert f"\n{written} & m & " in latex([cell(60, task=name)])
+
+
+def test_the_majority_baseline_does_not_depend_on_the_rows_order():
+    task = load_task("mrpc")  # its F1 is that of one label, so it matters which of two equally common ones is given
+    rows = [Example(dict.fromkeys(task.fields, "x"), label) for label in task.labels]
+    first, second = (Splits(task, [], None, [], each).majority for each in (rows, rows[::-1]))
+    assert first == second
