@@ -196,8 +196,9 @@ def test_fast_is_the_student_alone_unless_it_is_skipped(cli, tiny, few, write, t
     run = load_run(tmp_path / "taught")
     assert [part.model.source.folder.parent for part in run.parts] == [tmp_path / "taught"]
     assert accuracy(run) > 0.75
-    [nearest, *_] = run.explain([TRAIN[5]])[0].neighbours
-    assert nearest == ("rows.csv, line 7", TRAIN[5].label, pytest.approx(1, abs=0.01))
+    [explanation] = run.explain([TRAIN[5]])
+    assert [each.model for each in explanation.opinions] == [str(tiny("xlm-roberta"))]
+    assert explanation.neighbours[0] == ("rows.csv, line 7", TRAIN[5].label, pytest.approx(1, abs=0.01))
     result = cli("train", "--train", rows, "--fast", "--no-distil", "--out", tmp_path / "plain")
     assert "a student" not in result.out + result.err
     assert str(tiny("flan")) not in result.out
