@@ -188,6 +188,14 @@ def test_notes_on_a_few_rows_are_not_the_text(write):
     assert [row.fields["text"] for row in read(write, ("Inquiry", "label", "Comments"), rows)[1]] == TEXTS
 
 
+@pytest.mark.parametrize("name", ["id", "Ticket ID"])
+def test_a_lone_column_of_ids_is_not_the_text(write, name):
+    task = Task(name="boxes", fields=("text",), labels=("wet", "dry"))
+    with pytest.raises(FlagpromptError, match=f"no column 'text'; the file has '{name}'"):
+        task.read(write("ids.csv", f"{name}\n101\n102\n103\n"))
+    assert len(task.read(write("texts.csv", "\n".join([name, *TEXTS])))) == len(TEXTS)
+
+
 def test_rival_names_are_an_error(write):
     rows = [(text, f"Passed on to desk {n}", n % 2, n % 3) for n, text in enumerate(TEXTS)]
     with pytest.raises(FlagpromptError, match="any of 'Comments', 'Ticket description'"):

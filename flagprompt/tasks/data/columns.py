@@ -77,7 +77,7 @@ def text_columns(columns: Sequence[str], rows: Sequence[Cells], labels: Sequence
     rows = rows[:ROWS_TO_JUDGE_BY]
     free = [name for name in columns if name not in labels and _words(name)[0] != "label"]
     if len(columns) == 1:
-        return free
+        return [name for name in free if _words(name)[-1] != "id" or _is_prose(name, rows, 3)]
     prose = [name for name in free if _is_prose(name, rows, 0.5)]
     prose = [name for name in prose if not _follows(name, labels, rows)] or prose
     titles = _named(prose, _TITLES)
