@@ -28,8 +28,9 @@ from flagprompt.predictors.base import Array, Predictor
 from flagprompt.predictors.explaining.explanation import Explanation
 from flagprompt.predictors.inputs import checked_weights
 from flagprompt.predictors.sharing.upload import Pushable
-from flagprompt.tasks import Example, Prediction, Task, load_task, sample_shots
+from flagprompt.tasks import Example, Prediction, Task, load_task
 from flagprompt.tasks.data.infer_task import task_for_labels
+from flagprompt.tasks.sampling import with_only_shots
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -91,7 +92,7 @@ class ClozeClassifier(Pushable, ClassifierMixin, BaseEstimator, EstimatorParamet
         dev_texts, dev_labels = dev if isinstance(dev, tuple) else (dev, None)
         self.predictor_: Predictor = fit(
             task,
-            rows if self.shots is None else sample_shots(task, rows, self.shots, options.seed),
+            with_only_shots(task, rows, self.shots, options.seed),
             method=self.method,
             model=self.model,
             dev=None if dev is None else LabelledRows(dev_texts, dev_labels, files).examples(task),

@@ -15,7 +15,8 @@ from flagprompt.cli.requests import check_descriptions, named_task, read_trainin
 from flagprompt.errors import FlagpromptError
 from flagprompt.io.tables import options_for
 from flagprompt.options import AutoOptions, FileOptions, MethodOptions, PromptOptions, TaskOptions, TrainingOptions
-from flagprompt.tasks import Example, sample_shots
+from flagprompt.tasks import Example
+from flagprompt.tasks.sampling import with_only_shots
 
 
 def train(
@@ -81,18 +82,16 @@ def train(
             [*["shots"] * (shots is not None), *options.changed().keys() & {"seed"}],
             "zero-shot draws no rows without --demonstrations",
         )
-    sample = [] if shots is None else sample_shots(task, rows, shots, options.seed)
-    if sample:  # some methods learn from the rows with no label too
-        sample += [row for row in rows if row.label is None]
+    sample = with_only_shots(task, rows, shots, options.seed)
     dev_rows = None if dev is None else task.read(dev, options_for(dev, files, train_files, unlabeled), strict=True)
     unlabeled_rows = read_unlabeled(task, unlabeled, files, train_files, dev)
 
     arguments: dict[str, Any] = {"method": method, "model": model, "dev": dev_rows, "unlabeled": unlabeled_rows}
     arguments |= {"prompt": prompt, "auto": auto, "settings": settings, "options": replace(options, save_dir=out)}
     if dry.dry_run:
-        dry.print_estimate(task, sample or rows, arguments)
+        dry.print_estimate(task, sample, arguments)
         return
 
     from flagprompt.methods import fit
 
-    print_training(fit(task, sample or rows, **arguments).training or {"dev": None}, rows)
+    print_training(fit(task, sample, **arguments).training or {"dev": None}, rows)

@@ -49,6 +49,13 @@ def sample_shots(task: Task, examples: Sequence[Example], shots: int, seed: int 
     return [examples[index] for index in sorted(drawn)]
 
 
+def with_only_shots(task: Task, examples: Sequence[Example], shots: int | None, seed: int) -> Sequence[Example]:
+    """What the option `shots` leaves of the training rows. Unlabeled ones stay, as some methods learn from them."""
+    if shots is None:
+        return examples
+    return sample_shots(task, examples, shots, seed) + [row for row in examples if row.label is None]
+
+
 def strata_of(task: Task, rows: Sequence[Example]) -> list[str]:
     """The name of each labelled row's stratum, as `sample_shots` describes them."""
     if task.is_regression and rows:

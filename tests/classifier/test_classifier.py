@@ -223,3 +223,9 @@ def test_bad_data_is_named(no_weights, data, message):
         ClozeClassifier().fit(*data)
     with pytest.raises(NotFittedError):
         ClozeClassifier().predict(X)
+
+
+def test_shots_keeps_the_rows_with_no_label():
+    apart = ClozeClassifier(fast=True, shots=2).fit(X, Y, unlabeled=["cat"])
+    blank = ClozeClassifier(fast=True, shots=2).fit([*X, "cat"], [*Y, None])
+    assert blank.predict_proba(NEW) == pytest.approx(apart.predict_proba(NEW))

@@ -13,9 +13,9 @@ from flagprompt.methods.auto.candidates import (
     has_large_model,
 )
 from flagprompt.methods.auto.estimate import estimate
+from flagprompt.methods.auto.first_stage import can_teach, cheapest_encoder, student_alone, with_first_stage
 from flagprompt.methods.auto.learning import learn
 from flagprompt.methods.auto.rows import labelled_rows, takes_unlabeled, unlabeled_rows, within_budget
-from flagprompt.methods.auto.speeding import can_teach, cheapest_encoder, student_alone, with_first_stage
 from flagprompt.methods.job import Job
 from flagprompt.models import ClozeModel, Hardware, Model
 from flagprompt.predictors.base import Predictor

@@ -21,7 +21,7 @@ from flagprompt import (
     fit,
     load_run,
 )
-from flagprompt.methods.auto import candidates, speeding, student
+from flagprompt.methods.auto import candidates, first_stage, student
 from flagprompt.methods.auto.threshold import pick_threshold, regrets
 from flagprompt.methods.distillation import Distillation
 from flagprompt.predictors import cascade, single
@@ -43,7 +43,7 @@ LONG, RUSSIAN = "cat dog cat dog cat dog. rain food. " * 70, "Я не могу �
 def folder(tiny, tmp_path_factory):
     """A run with a student."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speeding, "_early_exit", lambda *_: None)  # on rows this easy, a student gains nothing on it
+        patch.setattr(first_stage, "_early_exit", lambda *_: None)  # on rows this easy, a student gains nothing on it
         folder, models = tmp_path_factory.mktemp("cascade") / "run", {"embedding_model": tiny("xlm-roberta")}
         fitted = fit(TASK, TRAIN, unlabeled=UNLABELED, model=tiny("flan"), precision="fp32", save_dir=folder, **models)
     assert load_run(folder, EXACT).predict(TEST) == fitted.predict(TEST)
@@ -61,7 +61,7 @@ def run(folder):
 @pytest.fixture
 def few(monkeypatch):
     """A few unlabeled rows, which are enough for a student in this test."""
-    monkeypatch.setattr(speeding, "_FEWEST_TO_TEACH", 120)
+    monkeypatch.setattr(first_stage, "_FEWEST_TO_TEACH", 120)
     return UNLABELED[:130]
 
 
@@ -178,7 +178,7 @@ def test_an_early_exit_shares_its_encoder_with_the_second_stage(tiny, tmp_path, 
 
 def test_a_first_stage_that_knows_nothing_is_left_out(few, monkeypatch, caplog):
     monkeypatch.setattr(
-        speeding, "pick_threshold", lambda task, own, *others: pick_threshold(task, 1e-3 * own[::-1], *others)
+        first_stage, "pick_threshold", lambda task, own, *others: pick_threshold(task, 1e-3 * own[::-1], *others)
     )
     with caplog.at_level("INFO", "flagprompt"):
         run = fit(TASK, TRAIN, unlabeled=few)
