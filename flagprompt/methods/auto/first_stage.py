@@ -139,7 +139,8 @@ def _student_stage(job: Job, teacher: FittedStack, encoder: Candidate, share: fl
     stage, held_out = student.predictor, student.held_out
     results = stage.head.scored(student.features, held_out.rows, np.zeros(len(held_out.rows), dtype=bool))
     scores = np.stack([each.scores for each in results])
-    threshold = pick_threshold(job.task, scores, held_out.scores, must_pass_on(results, np.ones(len(results))))
+    must_pass = must_pass_on(results, np.ones(len(results)))
+    threshold = pick_threshold(job.task, scores, held_out.scores, must_pass, is_student=True)
     threshold = threshold._replace(passed_on=too_long + (1 - too_long) * threshold.passed_on)
     return _CheckedStage(stage, threshold, 1 / (share + threshold.passed_on), student.taught_on, len(scores))
 

@@ -178,7 +178,9 @@ def test_an_early_exit_shares_its_encoder_with_the_second_stage(tiny, tmp_path, 
 
 def test_a_first_stage_that_knows_nothing_is_left_out(few, monkeypatch, caplog):
     monkeypatch.setattr(
-        first_stage, "pick_threshold", lambda task, own, *others: pick_threshold(task, 1e-3 * own[::-1], *others)
+        first_stage,
+        "pick_threshold",
+        lambda task, own, *others, **kind: pick_threshold(task, 1e-3 * own[::-1], *others, **kind),
     )
     with caplog.at_level("INFO", "flagprompt"):
         run = fit(TASK, TRAIN, unlabeled=few)
@@ -295,6 +297,19 @@ def test_the_threshold_keeps_the_loss_small_on_new_rows():
     assert 0.003 < np.mean([(lost * (sureness >= each.value)).mean() for each in picked]) < 0.009 < lost.mean() / 5
     shares = [(sureness < each.value).mean() - each.passed_on for each in picked]
     assert np.mean(shares) == pytest.approx(0, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("noise", "shares", "losses"),
+    [(0.6, (0, 0.1), (0, 0.005)), (2, (0.2, 0.2), (0.005, 0.03)), (6, (0.3, 1), (0.028, 0.03))],
+)
+def test_a_student_gives_up_a_little_more_to_pass_on_only_a_fifth(noise, shares, losses):
+    generator = np.random.default_rng(0)
+    teacher = 3 * generator.normal(size=(1000, 2))
+    own = teacher + noise * generator.normal(size=teacher.shape)
+    picked = pick_threshold(TASK, own, teacher, np.arange(1000) < 30, is_student=True)
+    assert shares[0] <= picked.passed_on <= shares[1]
+    assert losses[0] < picked.loss <= losses[1]
 
 
 def test_few_rows_that_all_agree_do_not_clear_an_unsure_row():
