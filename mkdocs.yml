@@ -6,6 +6,11 @@ nav:
   - Getting started:
       - own-data.md
       - walkthrough.md
+  - Using a run:
+      - explain.md
+      - sharing.md
+      - serving.md
+      - export.md
   - Guides:
       - auto.md
       - tasks.md
@@ -14,10 +19,8 @@ nav:
       - pet.md
       - training.md
       - large-models.md
-      - experiments.md
       - distributed.md
-      - sharing.md
-      - serving.md
+      - experiments.md
   - Look-up:
       - files.md
       - output.md

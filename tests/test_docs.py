@@ -41,17 +41,18 @@ def without(arguments, *flags):
 
 
 @pytest.mark.parametrize(
-    ("page", "evaluations"),
+    ("pages", "evaluations"),
     [
         ("README.md", 2),
-        ("docs/own-data.md", 1),
+        ("docs/own-data.md docs/explain.md docs/export.md", 1),  # the last two use the first one's run
         ("docs/methods.md", 0),
         ("docs/pet.md", 0),
         ("docs/large-models.md", 2),
     ],
 )
-def test_commands(checkout, cli, page, evaluations):
-    outputs = [cli(*arguments).out for block in blocks("sh", [ROOT / page]) for arguments in commands(block)]
+def test_commands(checkout, cli, pages, evaluations):
+    scripts = blocks("sh", [ROOT / page for page in pages.split()])
+    outputs = [cli(*arguments).out for script in scripts for arguments in commands(script)]
     assert sum("\naccuracy: " in output for output in outputs) == evaluations
     assert len(outputs) > 2
 
@@ -137,6 +138,11 @@ def test_links_lead_somewhere():
     assert [link for link in links if not link.exists()] == []
 
 
+def test_the_index_reaches_every_page():
+    linked = re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs/index.md").read_text("utf-8"))
+    assert {page.name for page in ROOT.glob("docs/*.md")} - {*linked} == {"index.md"}
+
+
 def test_links_to_headings_lead_somewhere():
     def anchors(page):
         headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
@@ -144,7 +150,7 @@ def test_links_to_headings_lead_somewhere():
 
     links = [
         (page.name, page.parent / (target or page.name), anchor)
-        for page in PAGES
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)\)", page.read_text("utf-8"))
     ]
     assert len(links) > 5
