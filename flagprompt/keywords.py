@@ -98,7 +98,7 @@ class FitKeywords(TrainingKeywords, total=False):
     pattern: int | Sequence[int]
     """Index of a PVP. Zero-shot scoring averages those given (default: all); training uses one (default: 0)."""
     calibrate: bool | None
-    """Correct the label prior. Default: on for zero-shot, off for training."""
+    """Correct the label prior. Default: on for zero-shot patterns and for auto with labelled rows."""
     max_length: int | None
     """Most tokens in an input. Default: the model's limit, up to 2048."""
     input_form: FormName
@@ -161,7 +161,7 @@ class EstimatorParameters:
     pattern: int | Sequence[int] = ()
     """Index of a PVP. Zero-shot scoring averages those given (default: all); training uses one (default: 0)."""
     calibrate: bool | None = None
-    """Correct the label prior. Default: on for zero-shot, off for training."""
+    """Correct the label prior. Default: on for zero-shot patterns and for auto with labelled rows."""
     max_length: int | None = None
     """Most tokens in an input. Default: the model's limit, up to 2048."""
     input_form: FormName = "auto"

@@ -191,7 +191,9 @@ class PromptOptions(Options):
     pattern: tuple[int, ...] = option(
         (), "Index of a PVP. Zero-shot scoring averages those given (default: all); training uses one (default: 0)."
     )
-    calibrate: bool | None = option(None, "Correct the label prior. Default: on for zero-shot, off for training.")
+    calibrate: bool | None = option(
+        None, "Correct the label prior. Default: on for zero-shot patterns and for auto with labelled rows."
+    )
     max_length: int | None = option(None, "Most tokens in an input. Default: the model's limit, up to 2048.", least=1)
     input_form: FormName = option("auto", "Whether the model reads a cloze or an instruction.")
     revision: str | None = option(None, "The model's branch, tag or commit on the hub. NAME@REVISION pins any model.")

@@ -37,7 +37,7 @@ from flagprompt.tasks.sampling import with_only_shots
 class ClozeClassifier(Pushable, ClassifierMixin, BaseEstimator, EstimatorParameters):
     """A scikit-learn text classifier that learns from a few rows, or from the labels' names alone.
 
-    Beside the parameters below, it takes every option of `flagprompt train` and `predict`, with underscores.
+    Beside the parameters below, it takes the keywords of `fit`, and the options on finding columns and on doubts.
 
     Args:
         method: `auto`, `finetune`, `soft-verbalizer`, `t-few`, `supervised`, `adapet`, `pet`, `ipet` or `zero-shot`.

@@ -54,8 +54,8 @@ def fit(
         auto: The models that auto may use.
         settings: Settings that belong to particular methods, such as PET's temperature.
         options: How to train, and where to write the run.
-        **keywords: The options of `flagprompt train` that aren't about files or `shots`, with underscores, such as
-            `steps=100`, `pattern=1` or `save_dir="run"`.
+        **keywords: The options of `flagprompt train` that aren't about files, `shots` or a dry run, with underscores,
+            such as `steps=100`, `pattern=1` or `save_dir="run"`.
             Under a launcher, the ranks train weights together if there is a `save_dir`. Any other
             call works alone, unless it has options for ranks.
 

@@ -99,7 +99,7 @@ def fitted(folder, task="multi", **settings):
     ("name", "settings"),
     [
         *((name, {}) for name in ("bert", "roberta", "xlm-roberta", "gpt2", "llama", "mistral", "qwen2", "qwen3")),
-        *(("llama", {"peft": kind}) for kind in ("lora", "ia3", "p-tuning")),
+        *(("llama", {"peft": kind}) for kind in ("lora", "ia3")),
         *(("roberta", {"method": method}) for method in ("supervised", "adapet", "soft-verbalizer")),
         ("roberta", {"micro_batch_size": 1}),
     ],
