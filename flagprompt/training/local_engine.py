@@ -54,7 +54,7 @@ class LocalEngine(Engine):
     def _replayed_body(self, options: TrainingOptions) -> ReplayedBody:
         network = self._with_loss.model.network
         obstacles = {
-            "a model of this type": not ReplayedBody.suits(network),
+            "this type of model or adapter": not ReplayedBody.suits(network),
             "checkpoint_activations or quantization": options.checkpoint_activations or options.quantization == "nf4",
             # A replay runs no Python, so it would skip any hook that such an objective puts on a layer.
             "an objective of your own": not self._with_loss.objective.is_built_in,
