@@ -114,7 +114,7 @@ def _check_agreement(scorer: Scorer, exported: Scorer, with_states: bool, int8: 
     share, logits = _INT8_TOLERANCE if int8 else _TOLERANCE
     outputs = (each.read(records, _EXACT, lambda rows: None, with_states) for each in (scorer, exported))
     for own, theirs in zip(*outputs, strict=True):
-        pairs = [(own.states[name], theirs.states[name], 0) for name in own.states]
+        pairs = [(own.states[name], theirs.states[name], 0.0) for name in own.states]
         pairs += [(own.scores, theirs.scores, logits)] if scorer.strategy.pvp.verbalizer else []
         if not all(np.allclose(a, b, atol=max(share * np.abs(a).max(), least)) for a, b, least in pairs):
             fault = f"the ONNX graph of {scorer.model.source.name} doesn't give the model's own scores"
