@@ -15,7 +15,7 @@ GRIDS = Path(__file__).with_name("experiments")
 
 
 def lm_bff(context: Context) -> None:
-    _run_grids(context, "sst2", "lm-bff")
+    _run_grids(context, "sst2", "trec", "rte")
 
 
 def choice_tasks(context: Context) -> None:

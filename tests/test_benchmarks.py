@@ -65,7 +65,7 @@ def test_an_unknown_part_is_refused(tmp_path):
     [
         ("auto --only cr --samples 2 --smoke", r"cr: runs whose 95% interval holds their test score +\d of 2"),
         ("speed --only scoring --smoke", r"scoring RTE: times the careful loop +\d"),
-        ("lm-bff --dry-run --smoke", "lm-bff: rte, finetune, pattern 0, seed 42 +to run"),
+        ("lm-bff --dry-run --smoke", "rte: rte, finetune, pattern 0, seed 42 +to run"),
     ],
 )
 def test_a_case_runs_on_tiny_models(data, capsys, command, expected):
