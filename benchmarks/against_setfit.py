@@ -5,19 +5,23 @@ Times are the processor's seconds, so run these cases on one thread.
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import sklearn.linear_model  # noqa: F401 (so that no timing includes an import)
 from sklearn.metrics import accuracy_score
 
-import flagprompt.methods.auto  # noqa: F401
 from benchmarks.auto import SINGLE_LABEL, cached_model_outputs, load_set
 from benchmarks.context import BERT, Context
 from benchmarks.peers import ask_peer
 from flagprompt import Example, Predictor, ScoringOptions, Task, fit, load_run, read_labelled
+from flagprompt.methods import auto
+from flagprompt.methods.auto import first_stage
 from flagprompt.predictors.analysis import analyse
 from flagprompt.predictors.cascade import Cascade
 
@@ -51,13 +55,9 @@ def few_shot(context: Context) -> None:
         unlabeled = context.read(task, f"fewshot/{name}/unlabeled.csv")
         setfit = _setfit(context, name, task, train, test)
         runs = {"auto": _fitted(context, f"{name}, auto", task, train, setfit)}
-        taught = _fitted(context, f"{name}, auto --unlabeled", task, train, setfit, unlabeled=unlabeled)
-        runs["auto --unlabeled"] = taught
-        if isinstance(taught, Cascade) and taught.training["first_stage"]["taught_on"]:
-            runs["auto --unlabeled --fast"] = taught.first  # --fast would teach the same student again
-        else:
-            title = f"{name}, auto --unlabeled --fast"
-            runs["auto --unlabeled --fast"] = _fitted(context, title, task, train, setfit, True, unlabeled=unlabeled)
+        with _sharing_teacher_and_students():
+            for who, fast in (("auto --unlabeled", False), ("auto --unlabeled --fast", True)):
+                runs[who] = _fitted(context, f"{name}, {who}", task, train, setfit, fast, unlabeled=unlabeled)
         for who, measured in _measured(context, name, runs, test, setfit).items():
             results[who].append(measured)
     for who, (accuracy, speed) in TARGETS.items() if len(names) == len(SINGLE_LABEL) else ():
@@ -79,6 +79,24 @@ def many_rows(context: Context) -> None:
         context.compare(f"{name}: times SetFit's speed", result.speed, least=2)
 
 
+@contextmanager
+def _sharing_teacher_and_students() -> Iterator[None]:
+    """A second fit, with --fast, would make the same ones again."""
+    learn, train, known = auto.learn, first_stage.train_student, {}
+
+    def once(key: str, make: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return known.get(key) or known.setdefault(key, make(*arguments, **keywords))
+
+    def train_once(job: Any, start: Any, *arguments: Any, **keywords: Any) -> Any:
+        return once(start.model_name, train, job, start, *arguments, **keywords)
+
+    with (
+        patch.object(auto, "learn", partial(once, "teacher", learn)),
+        patch.object(first_stage, "train_student", train_once),
+    ):
+        yield
+
+
 def _fitted(
     context: Context, title: str, task: Task, train: Any, setfit: SetFit | None, fast: bool = False, **rows: Any
 ) -> Predictor:
@@ -86,7 +104,8 @@ def _fitted(
     folder = context.scratch / title
     seconds = _cpu_seconds(lambda: fit(task, train, save_dir=folder, **rows, **context.auto_options(fast)))[1]
     in_full = f" ({setfit.fitting / seconds:.1f}x SetFit's speed)" if setfit and setfit.accuracy is not None else ""
-    context.report(f"{title}: fitting", f"{seconds:.1f} s{in_full}")
+    if not fast:
+        context.report(f"{title}: fitting", f"{seconds:.1f} s{in_full}")
     run = load_run(folder, ScoringOptions(precision=context.precision))
     if stage := run.training.get("first_stage"):
         context.report(f"{title}: first stage", ", ".join(f"{key} {value!s:.24}" for key, value in stage.items()))

@@ -44,6 +44,7 @@ def tiny_defaults(request, tiny, monkeypatch):
     defaults = {"LANGUAGE_MODEL": "flan", "ENCODER": "distilbert", "SMALL_ENCODER": "xlm-roberta"}
     defaults |= {"MULTILINGUAL_ENCODER": "roberta", "MULTILINGUAL_LANGUAGE_MODEL": "deberta"}
     defaults |= {"LARGE_LANGUAGE_MODEL": "t5"}
+    defaults |= {"STUDENT_ENCODER": "xlm-roberta"}
     for constant, name in defaults.items():
         monkeypatch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(tiny(name)))
     monkeypatch.setattr("flagprompt.methods.auto.LANGUAGE_MODEL", str(tiny("flan")))

@@ -77,7 +77,7 @@ def weights_of(name: str) -> str | None:
 
 def default_auto_models() -> list[str]:
     """The models among which auto picks when none is named."""
-    english = [candidates.LANGUAGE_MODEL, candidates.ENCODER, candidates.SMALL_ENCODER]
+    english = [candidates.LANGUAGE_MODEL, candidates.ENCODER, candidates.SMALL_ENCODER, candidates.STUDENT_ENCODER]
     return [*english, candidates.MULTILINGUAL_ENCODER, candidates.MULTILINGUAL_LANGUAGE_MODEL]
 
 

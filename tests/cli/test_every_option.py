@@ -261,7 +261,8 @@ def project(tiny, tmp_path_factory):
         Path("encoder/modules.json").write_text(json.dumps([network, pooling]))
         Path("encoder/1_Pooling").mkdir()
         Path("encoder/1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
-        patch.setattr("flagprompt.methods.auto.candidates.SMALL_ENCODER", str(folder / "other-model"))
+        for constant in ("SMALL_ENCODER", "STUDENT_ENCODER"):
+            patch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(folder / "other-model"))
         for constant, name in (("LANGUAGE_MODEL", "other-t5"), ("LARGE_LANGUAGE_MODEL", "t5"), ("ENCODER", "encoder")):
             patch.setattr(f"flagprompt.methods.auto.candidates.{constant}", str(folder / name))
         # Typer would build all the commands' flags anew for each of these hundreds of calls.

@@ -49,7 +49,11 @@ def test_batches_come_back_whole_from_a_few_shapes():
 
 @pytest.mark.parametrize(
     ("name", "settings", "obstacle"),
-    [("t5", {}, "this type of model"), ("bert", {"checkpoint_activations": True}, "checkpoint_"), ("bert", {}, "device cpu")],
+    [
+        ("t5", {}, "this type"),
+        ("bert", {"checkpoint_activations": True}, "checkpoint_"),
+        ("bert", {}, "device cpu"),
+    ],
 )
 def test_graphs_that_are_asked_for_and_cannot_be_used_are_refused(tiny, monkeypatch, name, settings, obstacle):
     monkeypatch.setenv(GRAPHS_SWITCH, "1")

@@ -11,6 +11,7 @@ from flagprompt.methods.auto.candidates import (
     Candidate,
     find_candidates,
     has_large_model,
+    student_starts,
 )
 from flagprompt.methods.auto.estimate import estimate
 from flagprompt.methods.auto.first_stage import can_teach, cheapest_encoder, student_alone, with_first_stage
@@ -77,16 +78,18 @@ def _plan(job: Job, rows: Sequence[Example]) -> tuple[list[Candidate], Callable[
             "leave it out, or name a larger model with --model"
         )
 
+    starts = student_starts(job, encoder, sample) if encoder and teaches else []
+
     def make() -> Predictor:
         teacher = learn(job, rows, unlabeled, candidates, teaches=teaches)
         if encoder is None or (job.auto.fast and not teaches):
             return teacher.predictor
         if job.auto.fast:
-            student = student_alone(job, teacher, encoder)
+            student = student_alone(job, teacher, starts)
             return student or learn(job, rows, unlabeled, [encoder], teaches=False).predictor
-        return with_first_stage(job, teacher, encoder, teaches)
+        return with_first_stage(job, teacher, encoder, starts)
 
-    return candidates, make
+    return list(dict.fromkeys([*candidates, *starts])), make
 
 
 def _check_calibrate(job: Job, candidates: Sequence[Candidate]) -> None:

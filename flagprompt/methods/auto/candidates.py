@@ -26,6 +26,8 @@ LANGUAGE_MODEL, LARGE_LANGUAGE_MODEL = "google/flan-t5-base", "google/flan-t5-la
 # The first is better at topics, and the second at tone.
 ENCODER = "sentence-transformers/all-mpnet-base-v2"
 SMALL_ENCODER = "intfloat/e5-small-v2"
+# It takes half the time of the small encoder. Fine-tuned, it follows a teacher as closely on topics, but not on tone.
+STUDENT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MULTILINGUAL_LANGUAGE_MODEL = "FacebookAI/xlm-roberta-base"
 # The languages on the multilingual encoder's model card, and then the identifier's codes for varieties of them.
@@ -77,6 +79,16 @@ def find_candidates(job: Job, sample: Sequence[Example]) -> list[Candidate]:
     has_cloze = cloze_flag or (not job.auto.fast and len(job.task.labels) <= MOST_LISTED_OPTIONS)
     clozes = _default_clozes(job, evidence) if has_cloze else []
     return clozes + [_encoder(job, name, evidence, is_required=bool(reason)) for name in encoders]
+
+
+def student_starts(job: Job, encoder: Candidate, sample: Sequence[Example]) -> list[Candidate]:
+    """The models to fine-tune into a student: this encoder, and if it is auto's own English one, a smaller one too."""
+    if encoder.is_required:
+        return [encoder]
+    if (job.prompt.max_length or 0) > EncoderModel.from_pretrained(STUDENT_ENCODER).tokenizer.limit:
+        return [encoder]
+    evidence = LanguageEvidence.of(job.task, sample, has_labelled_rows=True)
+    return [encoder, _encoder(job, STUDENT_ENCODER, evidence, is_required=False)]
 
 
 def has_large_model(candidates: Sequence[Candidate]) -> bool:

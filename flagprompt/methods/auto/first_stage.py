@@ -1,5 +1,6 @@
 """Makes a fitted run faster where that pays: with a student, or with an early exit after its cheapest encoder."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -26,6 +27,7 @@ _FEWEST_TO_TEACH, _FEWEST_A_LABEL, _MOST_TO_TEACH = 500, 10, 5000  # rows, label
 _FEWEST_FOR_AN_EXIT = 12
 _ROWS_TO_TELL_LENGTH = 200
 _LEAST_SPEEDUP = 1.25
+_PRICE_OF_SPEED = 0.02  # in accuracy: what one first stage may lose more than another, if it is twice as fast
 
 
 class _CheckedStage(NamedTuple):
@@ -36,6 +38,10 @@ class _CheckedStage(NamedTuple):
     speedup: float
     taught_on: int  # rows; 0 for an early exit
     checked_on: int
+
+    @property
+    def merit(self) -> float:
+        return _PRICE_OF_SPEED * math.log2(self.speedup) - self.threshold.loss
 
 
 def cheapest_encoder(job: Job, candidates: Sequence[Candidate]) -> Candidate | None:
@@ -60,41 +66,53 @@ def can_teach(job: Job, encoder: Candidate, rows: Sequence[Example], unlabeled: 
     return False
 
 
-def student_alone(job: Job, teacher: FittedStack, encoder: Candidate) -> StackedPredictor | None:
+def student_alone(job: Job, teacher: FittedStack, starts: Sequence[Candidate]) -> StackedPredictor | None:
     """What --fast gives where there are rows to teach on."""
-    student, _ = _distil(job, teacher, encoder)
-    if student is None:
+    checked = []
+    for start in starts:
+        if (student := _distil(job, teacher, start)[0]) is not None:
+            stage, held_out = student.predictor, student.held_out
+            loss = float(regrets(job.task, stage.head.scores(student.features), held_out.scores).mean())
+            speedup = _cost(job, teacher.predictor, held_out.rows) / _cost(job, stage, held_out.rows)
+            first = _CheckedStage(stage, Threshold(0, 0, loss), speedup, student.taught_on, len(held_out.rows))
+            checked.append((first, student))
+    if not checked:
         return None
-    stage, held_out = student.predictor, student.held_out
+    first, student = max(checked, key=lambda pair: pair[0].merit)
     keep_neighbours(job, student, teacher.fitter.rows)
-    loss = regrets(job.task, stage.head.scores(student.features), held_out.scores).mean()
-    speedup = _cost(job, teacher.predictor, held_out.rows) / _cost(job, stage, held_out.rows)
-    first = _CheckedStage(stage, Threshold(0, 0, float(loss)), speedup, student.taught_on, len(held_out.rows))
-    return _with_record(stage, teacher, encoder, first)
+    return _with_record(first.stage, teacher, first)
 
 
-def with_first_stage(job: Job, teacher: FittedStack, encoder: Candidate, teaches: bool) -> Predictor:
-    """The fastest cascade that ends in the teacher, or the teacher itself if none is much faster."""
+def with_first_stage(job: Job, teacher: FittedStack, encoder: Candidate, starts: Sequence[Candidate]) -> Predictor:
+    """The best cascade that ends in the teacher, or the teacher itself if none is much faster.
+
+    An early exit is a head on the `encoder`. A student is taught from each of the `starts` that might beat it.
+    """
     second, rows = teacher.predictor, teacher.fitter.rows
-    share = cost(encoder.extractor, rows, reads_in_windows(job)) / _cost(job, second, rows)
-    best = _early_exit(job, teacher, encoder, share) if job.settings.distil else None
-    to_beat = best.speedup if best else 1
-    may_pay = 1 / (share + LEAST_FIT) >= _LEAST_SPEEDUP * to_beat
-    if may_pay and teaches:
-        student = _student_stage(job, teacher, encoder, share)
-        if student and student.speedup >= max(_LEAST_SPEEDUP, to_beat):
+    whole = _cost(job, second, rows)
+    shares = {each: cost(each.extractor, rows, reads_in_windows(job)) / whole for each in (encoder, *starts)}
+    best = _early_exit(job, teacher, encoder, shares[encoder]) if job.settings.distil else None
+
+    def may_pay(start: Candidate) -> bool:
+        lead = 1 / (shares[start] + LEAST_FIT) / _LEAST_SPEEDUP  # at best, beyond the least that is worth teaching for
+        return _PRICE_OF_SPEED * math.log2(lead) >= max(best.merit if best else 0, 0)
+
+    # The cheapest goes first, since it may do so well that no other is worth teaching.
+    for start in filter(may_pay, sorted(starts, key=shares.__getitem__)):
+        student = _student_stage(job, teacher, start, shares[start])
+        if student and student.speedup >= _LEAST_SPEEDUP and (best is None or student.merit > best.merit):
             best = student
         elif student:
-            passed_on = 100 * student.threshold.passed_on
-            log.info("the student is left out, since it would pass on %.0f%% of the rows", passed_on)
-    elif may_pay and _could_teach_on_more(job, encoder, rows):
+            cause = "it would pass on {0.passed_on:.0%} of the rows, and lose {0.loss:.1%} in accuracy"
+            log.info("the student is left out, since %s", cause.format(student.threshold))
+    if not starts and may_pay(encoder) and _could_teach_on_more(job, encoder, rows):
         second.training = {**(second.training or {}), "could_have_student": True}
     if best is None:
         return second
     cascade = Cascade(
         task=job.task, options=second.options, first=best.stage, second=second, threshold=best.threshold.value
     )
-    return _with_record(cascade, teacher, encoder, best)
+    return _with_record(cascade, teacher, best)
 
 
 def _fewest_to_teach(job: Job) -> int:
@@ -168,7 +186,7 @@ def _distil(job: Job, teacher: FittedStack, encoder: Candidate) -> tuple[Encoder
     if (texts := len({rows[index].folded_digest() for index in used})) < _FEWEST_TO_TEACH / 2:
         log.info("no student is taught, since the models could label only %s for it", counted(texts, "text"))
         return None, too_long
-    log.info("teaching a student on %s; --no-distil skips this", counted(len(used), "row"))
+    log.info("teaching a student on %s, from %s; --no-distil skips this", counted(len(used), "row"), encoder.model_name)
     answers = ScoredRows(rows, np.stack(scores), np.array(fits)).of(used)
     return train_student(job, encoder, answers, detects_ood=bool(len(head.held_out_ood_scores))), too_long
 
@@ -183,14 +201,14 @@ def _cost(job: Job, predictor: StackedPredictor, rows: Sequence[Example]) -> flo
     return sum(cost(extractor, rows, reads_in_windows(job)) for extractor in predictor.extractors)
 
 
-def _with_record[P: Predictor](predictor: P, teacher: FittedStack, encoder: Candidate, first: _CheckedStage) -> P:
+def _with_record[P: Predictor](predictor: P, teacher: FittedStack, first: _CheckedStage) -> P:
     """With the teacher's record of its training, whose estimate is lowered by what the first stage loses."""
     record, loss = (teacher.predictor.training or {}).copy(), first.threshold.loss
     if estimate := record.get("estimate"):
         value, low, high = (max(estimate[key] - loss, 0) for key in ("value", "low", "high"))
         record["estimate"] = {**estimate, "value": value, "low": low, "high": high}
     record["first_stage"] = FirstStage(
-        model=encoder.model_name,
+        model=first.stage.parts[0].model.source.name,
         taught_on=first.taught_on,
         checked_on=first.checked_on,
         passed_on=first.threshold.passed_on if isinstance(predictor, Cascade) else None,

@@ -31,8 +31,8 @@ from flagprompt.training import Trainer
 
 _FEATURE = "0.embedding"  # all that its head reads
 _HELD_OUT_SHARE = 0.2
-_EPOCHS, _BATCH_SIZE, _LEARNING_RATE, _TEMPERATURE = 2, 32, 2e-4, 2.0
-_FROZEN_SHARE = 0.5  # of the layers
+_EPOCHS, _BATCH_SIZE, _LEARNING_RATE, _TEMPERATURE = 3, 32, 2e-4, 2.0
+_TRAINED_LAYERS = 6
 _PENALTIES = np.logspace(-3, 1, 9)
 _LEAST_PROBABILITY = 1e-4  # the teacher's scores for labels that are less likely than this are noise
 _SOFTENING = 0.3  # the factor on the teacher's scores for a row that fits no label
@@ -159,7 +159,7 @@ def _fine_tuned(job: Job, encoder: Candidate, rows: Sequence[Example], objective
 def _freeze_lower_layers(network: Any) -> None:
     if layers := layers_of(network):
         network.requires_grad_(False)
-        for layer in layers[int(len(layers) * _FROZEN_SHARE) :]:
+        for layer in layers[-_TRAINED_LAYERS:]:
             layer.requires_grad_(True)
 
 

@@ -11,7 +11,7 @@ from flagprompt.tasks import Task
 
 _TOLERANCE = 0.005  # the accuracy, or micro-F1, that a cascade may give up
 # Teaching is only repaid if few rows are passed on, so to get down to this share a student may give up more.
-_STUDENTS_SHARE, _STUDENTS_TOLERANCE = 0.2, 0.03
+_STUDENTS_SHARE, _STUDENTS_TOLERANCE = 0.1, 0.03
 # Fewer rows can't show a loss that small. The first stage must then be 93% sure by its own calibration as well.
 _ROWS_TO_TRUST, _CAUTIOUS_MARGIN = 100, 0.86
 

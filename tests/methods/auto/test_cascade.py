@@ -5,6 +5,7 @@ import logging
 import pickle
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,6 +37,7 @@ KNOWN = list(TOPICS)[:2]
 TASK, EXACT = new_task(KNOWN), ScoringOptions(precision="fp32")
 TRAIN, TEST = topical(24, labels=KNOWN, noise=0.4), topical(120, seed=1, labels=KNOWN, noise=0.4)
 UNLABELED = [Example(row.fields) for row in topical(600, seed=2, labels=KNOWN, noise=0.4)]
+STORED_MODEL = Path(__file__).parents[2] / "stored/format-3/model"
 LONG, RUSSIAN = "cat dog cat dog cat dog. rain food. " * 70, "Я не могу войти в свой аккаунт"
 
 
@@ -301,9 +303,9 @@ def test_the_threshold_keeps_the_loss_small_on_new_rows():
 
 @pytest.mark.parametrize(
     ("noise", "shares", "losses"),
-    [(0.6, (0, 0.1), (0, 0.005)), (2, (0.2, 0.2), (0.005, 0.03)), (6, (0.3, 1), (0.028, 0.03))],
+    [(0.3, (0, 0.09), (0, 0.005)), (0.8, (0.1, 0.1), (0.005, 0.03)), (6, (0.3, 1), (0.028, 0.03))],
 )
-def test_a_student_gives_up_a_little_more_to_pass_on_only_a_fifth(noise, shares, losses):
+def test_a_student_gives_up_a_little_more_to_pass_on_only_a_tenth(noise, shares, losses):
     generator = np.random.default_rng(0)
     teacher = 3 * generator.normal(size=(1000, 2))
     own = teacher + noise * generator.normal(size=teacher.shape)
@@ -315,6 +317,21 @@ def test_a_student_gives_up_a_little_more_to_pass_on_only_a_fifth(noise, shares,
 def test_few_rows_that_all_agree_do_not_clear_an_unsure_row():
     scores = np.array([[1.0, 0.0], [0.0, 5.0]] * 8)
     assert pick_threshold(TASK, scores, scores, np.zeros(16, dtype=bool)).passed_on == 0.5
+
+
+@pytest.mark.parametrize(("max_length", "count"), [(None, 2), (200, 1)])
+def test_a_smaller_student_is_tried_too_and_loses_if_it_learns_less(few, monkeypatch, max_length, count):
+    monkeypatch.setattr(candidates, "STUDENT_ENCODER", str(STORED_MODEL))  # it reads 32 tokens, and knows few words
+    taught = []
+    monkeypatch.setattr(first_stage, "regrets", lambda *_: taught.append(1) or np.array([0.1 * len(taught) ** 3]))
+    run = fit(TASK, TRAIN, unlabeled=few, fast=True, max_length=max_length)
+    assert (len(taught), run.training["first_stage"]["model"]) == (count, candidates.SMALL_ENCODER)
+
+
+def test_of_two_students_that_do_as_well_fast_keeps_the_cheaper(few, monkeypatch):
+    monkeypatch.setattr(candidates, "STUDENT_ENCODER", str(STORED_MODEL))
+    monkeypatch.setattr(first_stage, "regrets", lambda *_: np.array([0.1]))
+    assert fit(TASK, TRAIN, unlabeled=few, fast=True).training["first_stage"]["model"] == str(STORED_MODEL)
 
 
 def test_thorough_also_tries_the_larger_model():
