@@ -13,8 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from flagprompt.errors import FlagpromptError, require
 from flagprompt.models.activations import linear_layers_of
+from flagprompt.utils.memory import trim_heap
 
 _BLOCK, _PART = 64, 2**20  # how many weights share a scale, and how many are quantized at once
+_BYTES_TO_TRIM_FOR = 2**22  # packed. For a smaller matrix, trimming would take longer than the product
 NF4_BYTES = 0.5 + 4 / _BLOCK  # for each weight: four bits, and its share of a block's fp32 scale
 
 
@@ -111,6 +113,8 @@ def _forward(layer: Any, states: Tensor) -> Tensor:
     kind, state = states.device.type, layer.weight.quant_state
     state.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
     bias = None if layer.bias is None else layer.bias.to(state.dtype)
+    if kind == "cpu" and layer.weight.numel() >= _BYTES_TO_TRIM_FOR:
+        trim_heap()  # the unpacked copies of earlier layers leave gaps that would add a quarter to the peak
     return bitsandbytes().matmul_4bit(states.to(state.dtype), layer.weight, bias=bias, quant_state=state)
 
 

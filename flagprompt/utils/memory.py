@@ -20,7 +20,12 @@ def without_collection() -> Iterator[None]:
 
 
 def release() -> None:
-    """Give a dropped model's memory back to the system. Its hooks form cycles, and glibc keeps what is freed."""
+    """Give a dropped model's memory back to the system. Its hooks form cycles."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed between blocks that are still in use, unless it is told to give that back."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
