@@ -16,7 +16,7 @@ from unittest.mock import patch
 import sklearn.linear_model  # noqa: F401 (so that no timing includes an import)
 from sklearn.metrics import accuracy_score
 
-from benchmarks.auto import SINGLE_LABEL, cached_model_outputs, load_set
+from benchmarks.auto import SINGLE_LABEL, load_set
 from benchmarks.context import BERT, Context
 from benchmarks.peers import ask_peer
 from flagprompt import Example, Predictor, ScoringOptions, Task, fit, load_run, read_labelled
@@ -28,7 +28,6 @@ from flagprompt.predictors.cascade import Cascade
 SETFIT_MODEL = "sentence-transformers/paraphrase-mpnet-base-v2"
 # Fitting SetFit on the other sets takes a quarter of an hour each, and doesn't change how fast it predicts.
 FITTED_IN_FULL = {"cr"}
-TIMED_ROWS = 150  # of the test rows. Accuracy is measured on them all
 # For each run, the least mean accuracy, and the least speed as a multiple of SetFit's.
 TARGETS = {"auto": (77, 1), "auto --unlabeled": (78, 2), "auto --unlabeled --fast": (74, 4)}
 POOL_TARGETS = {"trec": 95.6, "banking77": 90.0, "sst5": 52.4}
@@ -36,7 +35,7 @@ POOL_TARGETS = {"trec": 95.6, "banking77": 90.0, "sst5": 52.4}
 
 class SetFit(NamedTuple):
     fitting: float  # seconds, with the loading of the model
-    predicting: dict[str, float]  # seconds for the timed rows, by precision
+    predicting: dict[str, float]  # seconds for the test rows, by precision
     accuracy: float | None  # in %, if it was fitted in full
 
 
@@ -115,20 +114,18 @@ def _fitted(
 def _measured(
     context: Context, name: str, runs: dict[str, Predictor], test: Sequence[Example], setfit: SetFit | None
 ) -> dict[str, Result]:
-    timed, rest = test[:TIMED_ROWS], test[TIMED_ROWS:]
-    firsts = {who: _predicting(run, timed) for who, run in runs.items()}
-    with cached_model_outputs():
-        predictions = {who: firsts[who][0] + run.predict(rest) for who, run in runs.items()}
     results = {}
     for who, run in runs.items():
-        title, seconds = f"{name}, {who}", firsts[who][1]
-        accuracy = 100 * run.evaluate(test, predictions=predictions[who]).metrics["accuracy"]
-        error = analyse(run.task, test, predictions[who]).calibration_error
-        flagged = fmean(each.doubt == "fits none" for each in predictions[who])
+        title, (predictions, seconds) = f"{name}, {who}", _predicting(run, test)
+        accuracy = 100 * run.evaluate(test, predictions=predictions).metrics["accuracy"]
+        error = analyse(run.task, test, predictions).calibration_error
+        flagged = fmean(each.doubt == "fits none" for each in predictions)
         context.report(
             f"{title}: accuracy, calibration error, 'fits none'", f"{accuracy:.1f}, {error:.3f}, {flagged:.1%}"
         )
-        context.report(f"{title}: rows a second", f"{len(timed) / seconds:.1f}")
+        context.report(f"{title}: rows a second", f"{len(test) / seconds:.1f}")
+        if isinstance(run, Cascade):
+            context.report(f"{title}: test rows passed on", f"{fmean(run.passes_on(test)):.0%}")
         results[who] = Result(accuracy, error, setfit.predicting["fp32"] / seconds if setfit else 0)
         if setfit:
             context.compare(f"{title}: times SetFit's speed", results[who].speed)
@@ -136,7 +133,7 @@ def _measured(
             context.compare(f"{title}: with both in bf16", setfit.predicting["bf16"] / seconds)
             if run is not runs["auto"] or len(runs) == 1:  # a run with no student takes long in fp32
                 exact = replace(run, options=ScoringOptions(precision="fp32"))
-                context.compare(f"{title}: with both in fp32", setfit.predicting["fp32"] / _predicting(exact, timed)[1])
+                context.compare(f"{title}: with both in fp32", setfit.predicting["fp32"] / _predicting(exact, test)[1])
     return results
 
 
@@ -160,8 +157,7 @@ def _setfit(context: Context, name: str, task: Task, train: Sequence[Example], t
         model=context.model(BERT) if context.smoke else SETFIT_MODEL,
         max_steps=-1 if in_full else 1,
         train={"text": [row.fields["text"] for row in train], "label": [task.labels.index(row.label) for row in train]},
-        timed=[row.fields["text"] for row in test[:TIMED_ROWS]],
-        others=[row.fields["text"] for row in test[TIMED_ROWS:]] if in_full else [],
+        test=[row.fields["text"] for row in test],
     )
     if answer is None:
         return None
@@ -170,5 +166,5 @@ def _setfit(context: Context, name: str, task: Task, train: Sequence[Example], t
     if in_full:
         context.report(f"{name}, SetFit: accuracy, and fitting", f"{accuracy:.1f}, {answer['fit']:.1f} s")
     for precision, seconds in answer["predict"].items():
-        context.report(f"{name}, SetFit in {precision}: rows a second", f"{len(test[:TIMED_ROWS]) / seconds:.1f}")
+        context.report(f"{name}, SetFit in {precision}: rows a second", f"{len(test) / seconds:.1f}")
     return SetFit(answer["fit"], answer["predict"], accuracy)

@@ -26,9 +26,8 @@ with tempfile.TemporaryDirectory() as folder:
     )
     Trainer(model=model, args=arguments, train_dataset=Dataset.from_dict(request["train"])).train()
     fitting, seconds = time.process_time() - start, {}
-predictions, seconds["fp32"] = predicted(request["timed"])
-predictions += predicted(request["others"])[0] if request["others"] else []
+predictions, seconds["fp32"] = predicted(request["test"])
 if any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
     model.model_body.to(torch.bfloat16)
-    seconds["bf16"] = predicted(request["timed"])[1]
+    seconds["bf16"] = predicted(request["test"])[1]
 print(json.dumps({"fit": fitting, "predict": seconds, "predictions": predictions}))
