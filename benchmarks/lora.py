@@ -11,7 +11,7 @@ import transformers
 from msgspec import structs
 
 from benchmarks.context import SMOLLM, Context
-from benchmarks.measuring import in_own_process, megabytes
+from benchmarks.measuring import CPU_HAS_BF16, in_own_process, megabytes
 from benchmarks.rank_job import TICKETS
 from flagprompt import Callback, ClozeModel, Example, Task, Trainer, collate_strategy, fit, load_task
 from flagprompt.cloze import Record
@@ -100,10 +100,11 @@ def _speed(context: Context) -> None:
     trainer.train(model, rows, collate_fn=strategy)
     own = clock.second_epoch()
     context.report("LoRA on SmolLM2-135M-Instruct, SST-2: rows a CPU second", f"{len(rows) / own:.1f}")
+    fastest, tuned = "auto" if CPU_HAS_BF16 else torch.float32, {"bf16": CPU_HAS_BF16, "is_tuned": True}
     set_ups = {
         "at its defaults, in the checkpoint's bf16": ("auto", {}, 2.0),
         "at its defaults, in fp32": (torch.float32, {}, 2.0),
-        "tuned: bf16, by length, logits only at the answer": ("auto", {"bf16": True, "is_tuned": True}, None),
+        "tuned: the faster precision, by length, logits only at the answer": (fastest, tuned, None),
     }
     for name, (dtype, settings, least) in set_ups.items():
         theirs = _trainer_seconds(model.source.folder, strategy.encode(rows), batch_size, dtype, **settings)
