@@ -10,13 +10,13 @@ from benchmarks.context import Context
 from benchmarks.published import figure
 
 CHART = ROOT / "docs/accuracy-and-speed.png"
-# The sets on which both accuracy and speed were measured.
-TITLES = {"CR": "CR: product reviews, 2 labels", "TREC": "TREC: questions, 6 labels*"}
+# Sets that the language model was not trained on: an easy one and a hard one.
+TITLES = {"CR": "CR: product reviews, 2 labels", "Emotion": "Emotion: tweets, 6 labels"}
 NOTE = (
-    "8 training rows a label and 500 test rows, on two CPU cores in fp32. "
-    "Accuracy is the mean of three training samples (SetFit: one),\nand has a standard error of about 2 points. "
-    "*The default's language model, FLAN-T5, was trained on TREC."
+    "8 training rows a label, 1,000 unlabeled rows where they are named, and 500 test rows, on one CPU core in fp32.\n"
+    "Accuracy has a standard error of about 2 points."
 )
+RUNS = {"default": "auto", "--unlabeled": "auto `--unlabeled`", "--unlabeled --fast": "auto `--unlabeled --fast`"}
 
 
 class Point(NamedTuple):
@@ -26,24 +26,19 @@ class Point(NamedTuple):
 
 
 def points(dataset: str) -> list[Point]:
-    setfit = figure("Test rows", dataset) / figure("SetFit's predicting, seconds", dataset)
-
-    def ours(name: str, row: str) -> Point:
-        return Point(
-            name, setfit * figure(f"Predicting with {row}, times SetFit's speed", dataset), figure(row, dataset)
-        )
-
-    return [
-        ours("flagprompt", "auto"),
-        ours("flagprompt --fast", "auto `--fast`"),
-        Point("SetFit", setfit, figure("SetFit", dataset)),
+    setfit = figure("SetFit's rows a second", dataset)
+    ours = [
+        Point(name, setfit * figure(f"{row}, times SetFit's speed", dataset), figure(row, dataset))
+        for name, row in RUNS.items()
     ]
+    return [*ours, Point("SetFit", setfit, figure("SetFit", dataset))]
 
 
 def draw(context: Context) -> None:
     chart = Figure(figsize=(8.4, 3.7), layout="constrained")
-    panels = chart.subplots(1, len(TITLES), sharex=True, sharey=True)
-    styles = [("#1f5fa8", "o", 9), ("#1f5fa8", "D", 9), ("#b4530a", "s", -9)]  # color, marker, the label's offset
+    panels = chart.subplots(1, len(TITLES), sharex=False)
+    # Each has a color, a marker and its label's offset.
+    styles = [("#1f5fa8", "o", 9), ("#1f5fa8", "^", 9), ("#1f5fa8", "D", -9), ("#b4530a", "s", -9)]
     for panel, (dataset, title) in zip(panels, TITLES.items(), strict=True):
         for point, (color, marker, offset) in zip(points(dataset), styles, strict=True):
             panel.scatter(point.rows_a_second, point.accuracy, s=60, color=color, marker=marker, zorder=3)
@@ -62,10 +57,10 @@ def draw(context: Context) -> None:
         panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_major_formatter("{x:g}")
         panel.minorticks_off()
-        panel.margins(x=0.25)
+        panel.margins(x=0.25, y=0.45)
         panel.grid(color="0.92")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set(ylabel="Accuracy, %", ylim=(60, 100))
+    panels[0].set(ylabel="Accuracy, %")
     chart.supxlabel(NOTE, fontsize=8, color="0.35")
     path = context.scratch / CHART.name if context.smoke else CHART
     chart.savefig(path, dpi=150)

@@ -23,7 +23,7 @@ def choice_tasks(context: Context) -> None:
 
 
 def superglue(context: Context) -> None:
-    _run_grids(context, "superglue", "superglue-long")
+    _run_grids(context, "superglue-cut", "superglue-cut-passages", "superglue")
 
 
 def pet(context: Context) -> None:

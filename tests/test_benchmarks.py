@@ -30,7 +30,7 @@ def test_each_table_follows_its_command_and_its_hardware():
     assert len(introductions) > 10
     for text in (" ".join(each.rpartition("\n#")[2].split()) for each in introductions):
         assert COMMAND.search(text), text
-        assert re.search("AVX2 machine|AMD EPYC|NVIDIA", text), text
+        assert re.search("AVX2 machine|AMD EPYC|Xeon|NVIDIA", text), text
 
 
 def test_the_pages_commands_are_valid_and_cover_every_case():
@@ -38,14 +38,12 @@ def test_the_pages_commands_are_valid_and_cover_every_case():
     assert {build_parser().parse_args(shlex.split(command)).case for command in commands} == set(CASES)
 
 
-def test_the_charts_points_agree_with_the_measured_seconds():
-    from benchmarks.chart import TITLES, points
+def test_the_pages_means_are_those_of_its_sets():
+    from benchmarks.chart import RUNS
 
-    for name in TITLES:
-        default, fast, setfit = points(name)
-        rows = figure("Test rows", name)
-        assert default.rows_a_second == pytest.approx(rows / figure("auto's predicting, seconds", name), rel=0.03)
-        assert fast.rows_a_second > setfit.rows_a_second
+    sets = ("SST-5", "CR", "Emotion", "AG News", "TREC", "Banking77")
+    for row in (*RUNS.values(), "SetFit", *(f"{row}, times SetFit's speed" for row in RUNS.values())):
+        assert figure(row, "Mean") == pytest.approx(sum(figure(row, name) for name in sets) / 6, rel=0.005)
 
 
 def test_a_figure_is_held_against_its_target(tmp_path, capsys):
