@@ -57,7 +57,9 @@ def draw(context: Context) -> None:
         panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.xaxis.set_major_formatter("{x:g}")
         panel.minorticks_off()
-        panel.margins(x=0.25, y=0.45)
+        panel.margins(x=0.3)
+        middle = sum(panel.get_ylim()) / 2
+        panel.set_ylim(middle - 9, middle + 9)  # one scale for both, on which noise doesn't look like a lead
         panel.grid(color="0.92")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="Accuracy, %")

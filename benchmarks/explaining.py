@@ -19,7 +19,7 @@ def deletion(context: Context) -> None:
     for name in context.selected(SETS):
         task, train = read_labelled(context.data / f"fewshot/{name}/train-0.csv")
         rows = context.read(task, f"fewshot/{name}/test.csv", context.rows or ROWS)
-        predictor = fit(task, train, **context.auto_options(context.fast))
+        predictor = fit(task, train, **context.auto_options(context.fast), **context.size({"distil": False}, {}))
         start = time.process_time()
         predictor.predict(rows)
         predicted = time.process_time()

@@ -158,7 +158,9 @@ def _student_stage(job: Job, teacher: FittedStack, encoder: Candidate, share: fl
     results = stage.head.scored(student.features, held_out.rows, np.zeros(len(held_out.rows), dtype=bool))
     scores = np.stack([each.scores for each in results])
     must_pass = must_pass_on(results, np.ones(len(results)))
-    threshold = pick_threshold(job.task, scores, held_out.scores, must_pass, is_student=True)
+    # Unlabeled rows add accuracy that can be spent on speed. Many labels are costly, and were given for accuracy.
+    for_speed = len(teacher.unlabeled) > len(teacher.fitter.rows)
+    threshold = pick_threshold(job.task, scores, held_out.scores, must_pass, for_speed=for_speed)
     threshold = threshold._replace(passed_on=too_long + (1 - too_long) * threshold.passed_on)
     return _CheckedStage(stage, threshold, 1 / (share + threshold.passed_on), student.taught_on, len(scores))
 

@@ -10,7 +10,7 @@ from flagprompt.predictors.cascade import margins
 from flagprompt.tasks import Task
 
 _TOLERANCE = 0.005  # the accuracy, or micro-F1, that a cascade may give up
-# Teaching is only repaid if few rows are passed on, so to get down to this share a student may give up more.
+# Teaching is only repaid if few rows are passed on, so `for_speed` gives up more to get down to this share.
 _STUDENTS_SHARE, _STUDENTS_TOLERANCE = 0.1, 0.03
 # Fewer rows can't show a loss that small. The first stage must then be 93% sure by its own calibration as well.
 _ROWS_TO_TRUST, _CAUTIOUS_MARGIN = 100, 0.86
@@ -34,12 +34,12 @@ def regrets(task: Task, own: Array, teacher: Array) -> Array:
     return shares.max(axis=1) - shares[np.arange(len(shares)), own.argmax(axis=1)]
 
 
-def pick_threshold(task: Task, own: Array, teacher: Array, must_pass: Array, is_student: bool = False) -> Threshold:
+def pick_threshold(task: Task, own: Array, teacher: Array, must_pass: Array, for_speed: bool = False) -> Threshold:
     """The lowest threshold that keeps the loss within the tolerance. The scores are [held-out rows, labels]."""
     sureness = np.where(must_pass, 0, margins(task, own))
     losses, order = np.where(must_pass, 0, regrets(task, own, teacher)) / len(own), np.argsort(-sureness, kind="stable")
     kept, most_kept = np.searchsorted(np.cumsum(losses[order]), [_TOLERANCE, _STUDENTS_TOLERANCE], side="right")
-    if is_student:
+    if for_speed:
         kept = np.clip(math.ceil((1 - _STUDENTS_SHARE) * len(own)), kept, most_kept)
     # Halfway between the last row that can be kept and the first that can't.
     edges = np.concatenate([[1], sureness[order], [0]])

@@ -309,7 +309,7 @@ def test_a_student_gives_up_a_little_more_to_pass_on_only_a_tenth(noise, shares,
     generator = np.random.default_rng(0)
     teacher = 3 * generator.normal(size=(1000, 2))
     own = teacher + noise * generator.normal(size=teacher.shape)
-    picked = pick_threshold(TASK, own, teacher, np.arange(1000) < 30, is_student=True)
+    picked = pick_threshold(TASK, own, teacher, np.arange(1000) < 30, for_speed=True)
     assert shares[0] <= picked.passed_on <= shares[1]
     assert losses[0] < picked.loss <= losses[1]
 
