@@ -85,7 +85,8 @@ def student_starts(job: Job, encoder: Candidate, sample: Sequence[Example]) -> l
     """The models to fine-tune into a student: this encoder, and if it is auto's own English one, a smaller one too."""
     if encoder.is_required:
         return [encoder]
-    if (job.prompt.max_length or 0) > EncoderModel.from_pretrained(STUDENT_ENCODER).tokenizer.limit:
+    asked, limit = job.prompt.max_length, EncoderModel.from_pretrained(STUDENT_ENCODER).tokenizer.limit
+    if asked and limit and asked > limit:
         return [encoder]
     evidence = LanguageEvidence.of(job.task, sample, has_labelled_rows=True)
     return [encoder, _encoder(job, STUDENT_ENCODER, evidence, is_required=False)]
