@@ -33,9 +33,6 @@ def pet(context: Context) -> None:
 def _run_grids(context: Context, *names: str) -> None:
     for name in context.selected(names):
         grid = tomllib.loads((GRIDS / f"{name}.toml").read_text("utf-8"))
-        for task in grid["tasks"]:
-            if task["task"].endswith(".toml"):
-                task["task"] = str(GRIDS / task["task"])
         if context.smoke:
             _shrink(context, grid)
         with patch.dict(os.environ, DATA=str(context.data)):

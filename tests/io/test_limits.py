@@ -109,6 +109,7 @@ def tokenized(monkeypatch):
     return lengths
 
 
+@pytest.mark.slow
 def test_a_10_mb_cell_is_not_tokenized_whole_by_any_command(cli, write, tiny_defaults, tokenized, tmp_path):
     rows = write("rows.csv", ROWS + "good " * 2_000_000 + ",positive\nbad,negative\n")
     cli("train", "--train", rows, "--out", tmp_path / "run")

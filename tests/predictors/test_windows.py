@@ -135,7 +135,7 @@ def test_a_row_past_the_limit_is_marked(cli, write, tmp_path, monkeypatch):
     command = ["predict", "--run", tmp_path / "run", "--data", rows]
     result = cli(*command)
     assert [json.loads(line).get("cut") for line in result.out.splitlines()] == [None, True]
-    assert re.search(r"1 of 2 rows had to be cut to fit: \S+/model-\w+ reads at most 1,000 tokens", result.err)
+    assert re.search(r"1 of 2 rows had to be cut to fit: \S+/model\d+ reads at most 1,000 tokens", result.err)
     cli(*command, "--out", tmp_path / "sorted.csv", "--min-confidence", 0)
     assert [row["doubt"] for row in csv.DictReader((tmp_path / "sorted.csv").open(encoding="utf-8-sig"))] == ["", "cut"]
     assert "2 of 2 rows had to be cut to fit" in (err := cli(*command, "--max-length", 100).err)
