@@ -132,7 +132,8 @@ def with_order(stack: Stack, values: Sequence[float] | None, folds: Folds, rows:
     Its mean is linear in the label's value, so every row informs all labels, and only neighbours get confused.
     """
     used = folds.validation.testable & rows
-    if values is None or used.sum() < _ROWS_TO_ORDER:
+    # The middle of three steps, such as neutral, is often a kind of its own, so many rows must speak for the order.
+    if values is None or used.sum() < (_ROWS_TO_ORDER if len(values) > 3 else ROWS_TO_JUDGE):
         return stack
     scale, scores = np.array(values), stack.held_out()[used]
     targets, weights = folds.validation.targets[used], folds.validation.weights[used]
