@@ -152,7 +152,10 @@ TRIALS = {
     "--abstain": Trial(),
     "--json": Trial(),
     "--probabilities": Trial(needs="--out out/rows.csv"),
-    "--ordered": Trial(file="stars.csv", given="--labels 1,2,3 --describe=1=bad --describe=2=okay --describe=3=good"),
+    "--ordered": Trial(
+        file="stars.csv",
+        given="--labels 1,2,3,4 --describe=1=bad --describe=2=okay --describe=3=good --describe=4=great",
+    ),
     "--confusion": Trial("out/matrix.svg", shows_in="files"),
     "--mistakes": Trial("0", file="other.csv"),
     "--count": Trial("2"),
@@ -235,7 +238,7 @@ def write_rows():
         "notes": pandas.DataFrame({"note": rows.text, "remark": other.text + " and the rain was very wet"}),
         "pairs": pandas.DataFrame({"sentence1": rows.text, "sentence2": other.text, "label": rows.label}),
         "half-done": other.assign(verdict=[None] * 3 + ["positive"] * (len(rows) - 3)),
-        "stars": labelled.assign(label=[1 + row % 3 for row in range(len(labelled))]),
+        "stars": labelled.assign(label=[1 + row % 4 for row in range(len(labelled))]),
         "many": pandas.concat([labelled, pandas.DataFrame({"text": [f"good {number}" for number in range(500)]})]),
         "accents": rows.assign(text=rows.text + " café"),
     }

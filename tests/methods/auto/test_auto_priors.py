@@ -74,3 +74,9 @@ def test_ordered_labels_are_confused_only_with_their_neighbours(tmp_path):
     assert ordered.evaluate(test).loss < plain.evaluate(test).loss - 0.05
     rises = np.diff(probabilities(ordered, test)[:, np.argsort(task.labels)]) > 0
     assert (np.diff(rises.astype(int)) <= 0).all()  # one peak
+
+
+def test_three_steps_with_few_rows_are_plain_classes():
+    plain, ordered = (fit(structs.replace(TASK, ordered=given), topical(24), fast=True) for given in (False, True))
+    assert ordered.task.label_values is not None
+    assert probabilities(ordered, topical(6, seed=1)) == pytest.approx(probabilities(plain, topical(6, seed=1)))
