@@ -36,7 +36,7 @@ def points(dataset: str) -> list[Point]:
 
 def draw(context: Context) -> None:
     chart = Figure(figsize=(8.4, 3.7), layout="constrained")
-    panels = chart.subplots(1, len(TITLES), sharex=False)
+    panels = chart.subplots(1, len(TITLES))
     # Each has a color, a marker and its label's offset.
     styles = [("#1f5fa8", "o", 9), ("#1f5fa8", "^", 9), ("#1f5fa8", "D", -9), ("#b4530a", "s", -9)]
     for panel, (dataset, title) in zip(panels, TITLES.items(), strict=True):

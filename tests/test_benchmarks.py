@@ -46,6 +46,14 @@ def test_the_pages_means_are_those_of_its_sets():
         assert figure(row, "Mean") == pytest.approx(sum(figure(row, name) for name in sets) / 6, rel=0.005)
 
 
+def test_the_chart_finds_its_points_on_the_page():
+    from benchmarks.chart import TITLES, points
+
+    for name in TITLES:
+        *_, fast, setfit = points(name)
+        assert fast.rows_a_second > setfit.rows_a_second
+
+
 def test_a_figure_is_held_against_its_target(tmp_path, capsys):
     for bound in ({"least": 2}, {"least": 3}, {"most": 2}, {"most": 1}, {}):
         Context(tmp_path).compare("speed", 2, **bound)

@@ -50,7 +50,7 @@ def test_batches_come_back_whole_from_a_few_shapes():
 @pytest.mark.parametrize(
     ("name", "settings", "obstacle"),
     [
-        ("t5", {}, "this type"),
+        ("t5", {}, "this type of model"),
         ("bert", {"checkpoint_activations": True}, "checkpoint_"),
         ("bert", {}, "device cpu"),
     ],

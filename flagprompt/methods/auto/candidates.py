@@ -85,9 +85,10 @@ def student_starts(job: Job, encoder: Candidate, sample: Sequence[Example]) -> l
     """The models to fine-tune into a student: this encoder, and if it is auto's own English one, a smaller one too."""
     if encoder.is_required:
         return [encoder]
-    asked, limit = job.prompt.max_length, EncoderModel.from_pretrained(STUDENT_ENCODER).tokenizer.limit
-    if asked and limit and asked > limit:
-        return [encoder]
+    if asked := job.prompt.max_length:
+        limit = EncoderModel.from_pretrained(STUDENT_ENCODER).tokenizer.limit
+        if limit and asked > limit:
+            return [encoder]
     evidence = LanguageEvidence.of(job.task, sample, has_labelled_rows=True)
     return [encoder, _encoder(job, STUDENT_ENCODER, evidence, is_required=False)]
 

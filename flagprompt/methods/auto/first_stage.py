@@ -98,7 +98,9 @@ def with_first_stage(job: Job, teacher: FittedStack, encoder: Candidate, starts:
         return _PRICE_OF_SPEED * math.log2(lead) >= max(best.merit if best else 0, 0)
 
     # The cheapest goes first, since it may do so well that no other is worth teaching.
-    for start in filter(may_pay, sorted(starts, key=shares.__getitem__)):
+    for start in sorted(starts, key=shares.__getitem__):
+        if not may_pay(start):
+            continue
         student = _student_stage(job, teacher, start, shares[start])
         if student and student.speedup >= _LEAST_SPEEDUP and (best is None or student.merit > best.merit):
             best = student
